@@ -1,0 +1,1 @@
+"""Reinforcement learning for PyTorch in the style of JAX."""

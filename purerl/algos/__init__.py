@@ -1,0 +1,1 @@
+"""PPO, A2C, SAC, reward signals and cloning, as pure updates."""

@@ -1,0 +1,1 @@
+"""Specs, trees and the formulas that every algorithm shares, as pure tensor functions."""

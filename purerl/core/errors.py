@@ -1,0 +1,28 @@
+"""Errors that are the user's to fix, and so are shown without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class PurerlError(Exception):
+    """A mistake in a setting, a file or an environment. The message names the cause and the fix."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to a mistyped one."""
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(name, names, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(names)}."
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise PurerlError(
+            f"{error.name} is not installed. In purerl's checkout, run: pip install '.[{extra}]'"
+        ) from None

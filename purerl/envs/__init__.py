@@ -1,0 +1,1 @@
+"""Gymnasium, PettingZoo and tensor environments."""

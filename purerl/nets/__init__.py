@@ -1,0 +1,1 @@
+"""Network architectures, and their application to a pytree of parameters."""

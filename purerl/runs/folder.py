@@ -1,0 +1,121 @@
+"""The files of a run folder. Everything read from one is plain data."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from purerl.core.errors import PurerlError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. It takes the place of `path` once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class RunFolder:
+    """`config.yaml`, `metrics.jsonl`, `summary.json` and `checkpoints/` of one run."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config_file = self.path / "config.yaml"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.summary_file = self.path / "summary.json"
+        self.checkpoints = self.path / "checkpoints"
+        self._lock = filelock.FileLock(self.path / ".lock", thread_local=False)
+
+    @classmethod
+    def fresh(cls, parent: Path, label: str) -> "RunFolder":
+        """A new folder under `parent`, distinct from any other made in the same second."""
+        parent.mkdir(parents=True, exist_ok=True)
+        path = tempfile.mkdtemp(prefix=f"{label}-{datetime.now():%Y%m%d-%H%M%S}-", dir=parent)
+        Path(path).chmod(parent.stat().st_mode & 0o777)
+        return cls(path)
+
+    def exists(self) -> bool:
+        return self.config_file.is_file()
+
+    def claim(self) -> None:
+        """Become the folder's only writer, until `release` or the end of this process."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire(timeout=0.5)
+        except filelock.Timeout:
+            raise PurerlError(
+                f"Another process is training in {self.path}. Stop it, or choose another run_dir."
+            ) from None
+
+    def release(self) -> None:
+        self._lock.release(force=True)
+
+    def is_running(self) -> bool:
+        if not os.access(self._lock.lock_file, os.W_OK):
+            return False
+        try:
+            with self._lock.acquire(timeout=0):
+                return False
+        except filelock.Timeout:
+            return True
+
+    def read_config(self) -> dict[str, Any]:
+        if not self.exists():
+            raise PurerlError(f"{self.path} is not a run folder: it has no config.yaml.")
+        try:
+            config = yaml.safe_load(self.config_file.read_bytes())
+        except yaml.YAMLError as error:
+            raise PurerlError(f"{self.config_file} is not plain YAML: {error}") from None
+        if not isinstance(config, dict):
+            raise PurerlError(f"{self.config_file} does not hold a mapping of settings.")
+        return config
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        with replacing(self.config_file) as partial:
+            partial.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), "utf-8")
+
+    def read_summary(self) -> dict[str, Any]:
+        """The summary, which is empty for a run that has not begun."""
+        if not self.summary_file.is_file():
+            return {}
+        try:
+            return dict(json.loads(self.summary_file.read_bytes()))
+        except ValueError as error:
+            raise PurerlError(f"{self.summary_file} is damaged: {error}") from None
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        with replacing(self.summary_file) as partial:
+            partial.write_text(json.dumps(summary, indent=2) + "\n", "utf-8")
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Every whole row. A live or killed run may end in half a line, which is left out."""
+        if not self.metrics_file.is_file():
+            return []
+        lines = self.metrics_file.read_text("utf-8-sig").split("\n")[:-1]
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except ValueError as error:
+            raise PurerlError(f"{self.metrics_file} is damaged: {error}") from None
+
+    def append_metrics(self, row: dict[str, Any]) -> None:
+        with self.metrics_file.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def rewind_metrics(self, env_steps: int) -> None:
+        """Drop the rows after a checkpoint, which the resumed run will write again."""
+        rows = [row for row in self.read_metrics() if row["env_steps"] <= env_steps]
+        with replacing(self.metrics_file) as partial:
+            partial.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")

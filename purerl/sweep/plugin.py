@@ -1,0 +1,1 @@
+"""The entry that Hydra finds as `hydra_plugins.purerl_launcher`."""
