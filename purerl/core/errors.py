@@ -26,3 +26,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise PurerlError(
             f"{error.name} is not installed. In purerl's checkout, run: pip install '.[{extra}]'"
         ) from None
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:300]

@@ -50,18 +50,22 @@ class RunFolder:
     def exists(self) -> bool:
         return self.config_file.is_file()
 
-    def claim(self) -> None:
-        """Become the folder's only writer, until `release` or the end of this process."""
-        self.path.mkdir(parents=True, exist_ok=True)
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Be the folder's only writer. The claim also ends with this process."""
         try:
+            self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(timeout=0.5)
         except filelock.Timeout:
             raise PurerlError(
                 f"Another process is training in {self.path}. Stop it, or choose another run_dir."
             ) from None
-
-    def release(self) -> None:
-        self._lock.release(force=True)
+        except OSError as error:
+            raise PurerlError(f"Cannot write to {self.path}: {error.strerror}. Choose another run_dir.") from None
+        try:
+            yield
+        finally:
+            self._lock.release()
 
     def is_running(self) -> bool:
         if not os.access(self._lock.lock_file, os.W_OK):
@@ -76,7 +80,7 @@ class RunFolder:
         if not self.exists():
             raise PurerlError(f"{self.path} is not a run folder: it has no config.yaml.")
         try:
-            config = yaml.safe_load(self.config_file.read_bytes())
+            config = yaml.load(self.config_file.read_bytes(), yaml.CSafeLoader)
         except yaml.YAMLError as error:
             raise PurerlError(f"{self.config_file} is not plain YAML: {error}") from None
         if not isinstance(config, dict):

@@ -1,0 +1,114 @@
+"""The peers' side of each workload. It runs in their own environment, and prints one JSON object.
+
+    python benchmarks/peers.py sb3 A
+"""
+
+import json
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from itertools import product
+
+from workloads import SWEEP_RATES, SWEEP_SEEDS, SWEEP_STEPS
+
+MODULES = {"sb3": "stable_baselines3", "sb3-contrib": "sb3_contrib", "sbx": "sbx"}
+PPO_A = {"n_steps": 128, "n_epochs": 4, "batch_size": 256}
+
+
+def build(peer, workload, **settings):
+    """The model, and how many steps warm it up and how many are timed."""
+    from stable_baselines3.common.env_util import make_vec_env
+
+    library = import_module(MODULES[peer])
+    match workload:
+        case "A":
+            env = make_vec_env("CartPole-v1", 8)
+            return library.PPO("MlpPolicy", env, **PPO_A, **settings), 4_096, 40_960
+        case "B":
+            return library.A2C("MlpPolicy", make_vec_env("CartPole-v1", 8)), 2_000, 30_000
+        case "C":
+            return library.PPO("MlpPolicy", "Hopper-v5"), 2_048, 6_144
+        case "D":
+            return library.SAC("MlpPolicy", "Hopper-v5", learning_starts=300), 400, 800
+        case "H-memory":
+            shapes = {"lstm_hidden_size": 64, "net_arch": [64, 64]}
+            env = make_vec_env("CartPole-v1", 8)
+            model = library.RecurrentPPO("MlpLstmPolicy", env, **PPO_A, policy_kwargs=shapes)
+            return model, 1_024, 5_120
+        case "H-images":
+            from tasks import Pixels
+
+            return library.PPO("CnnPolicy", make_vec_env(Pixels, 8), **PPO_A), 1_024, 3_072
+    raise ValueError(workload)
+
+
+def steady_speed(peer, workload, threads):
+    import torch
+
+    torch.set_num_threads(int(threads))
+    model, warm_up, steps = build(peer, workload)
+    model.learn(warm_up)
+    began = time.perf_counter()
+    model.learn(steps, reset_num_timesteps=False)
+    return {"steps_per_second": steps / (time.perf_counter() - began)}
+
+
+def rejax_speed(seeds, steps=204_800):
+    import jax
+    import rejax
+
+    ppo = rejax.PPO.create(
+        env="CartPole-v1",
+        agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (64, 64)},
+        num_envs=8,
+        num_steps=128,
+        num_epochs=4,
+        num_minibatches=4,
+        learning_rate=1e-3,
+        max_grad_norm=0.5,
+        total_timesteps=steps,
+        eval_freq=steps,
+        skip_initial_evaluation=True,
+    ).replace(eval_callback=lambda *_: 0)
+    keys = jax.random.split(jax.random.PRNGKey(0), seeds)
+    train, key = (jax.vmap(ppo.train), keys) if seeds > 1 else (ppo.train, keys[0])
+    compiled = jax.jit(train).lower(key).compile()
+    began = time.perf_counter()
+    jax.block_until_ready(compiled(key))
+    return {"steps_per_second": seeds * steps / (time.perf_counter() - began)}
+
+
+def sweep_trial(trial):
+    import torch
+
+    torch.set_num_threads(1)
+    build("sb3", "A", learning_rate=trial[0], seed=trial[1])[0].learn(SWEEP_STEPS)
+
+
+def half_cheetah_score(seed):
+    """SBX's SAC with the settings of `experiment=sac/halfcheetah`, scored on 100 episodes."""
+    import sbx
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+
+    model = sbx.SAC("MlpPolicy", "HalfCheetah-v5", learning_starts=10_000, seed=seed).learn(100_000)
+    mean, _ = evaluate_policy(model, make_vec_env("HalfCheetah-v5", 20, seed=1_000 + seed), 100)
+    return {"seed": seed, "eval_return": float(mean)}
+
+
+def main(peer, workload, argument="1"):
+    if peer == "rejax":
+        return rejax_speed(1, 1_024) if workload == "I" else rejax_speed(*{"E": (1, 409_600), "F": (16, 102_400)}[workload])
+    if workload == "G":
+        with ProcessPoolExecutor(2) as pool:
+            return {"trials": len(list(pool.map(sweep_trial, product(SWEEP_RATES, SWEEP_SEEDS))))}
+    if workload == "I":
+        return {"steps": build(peer, "A")[0].learn(1_024).num_timesteps}
+    if workload == "halfcheetah":
+        return half_cheetah_score(int(argument))
+    return steady_speed(peer, workload, threads=argument)
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(*sys.argv[1:])))

@@ -1,0 +1,125 @@
+"""What PPO and A2C share: a state-value critic, GAE, and one step on a summed loss."""
+
+import abc
+from typing import Annotated, Any, Literal
+
+import torch
+from torch import Tensor
+
+from purerl.algos.base import OnPolicy
+from purerl.core.optimizers import SGD, Adam, Optimizer, RMSprop, clip_by_global_norm, descend
+from purerl.core.returns import gae
+from purerl.core.settings import NUMBER, Fraction, NonNegative, OptionalNumber, OptionalSchedule, Schedule
+from purerl.core.spec import Spec
+from purerl.core.state import Batch, Metrics, Numbers, State
+from purerl.core.statistics import explained_variance, masked_mean, standardize
+from purerl.core.trees import Params
+from purerl.nets.config import Heads
+from purerl.nets.networks import SPREAD, Networks, View
+
+OPTIMIZERS: dict[str, Optimizer] = {"adam": Adam(eps=1e-5), "rmsprop": RMSprop(eps=1e-5), "sgd": SGD()}
+
+
+class ActorCritic(OnPolicy):
+    gae_lambda: Fraction
+    standardize_advantages: bool
+    optimizer: Literal["adam", "rmsprop", "sgd"]
+    entropy_coef: NonNegative = 0.0
+    entropy_coef_schedule: Schedule = "constant"
+    value_coef: NonNegative = 0.5
+    max_grad_norm: OptionalNumber = 0.5
+    critic_lr: OptionalNumber = None
+    critic_lr_schedule: OptionalSchedule = None
+    critic_max_grad_norm: OptionalNumber = None
+    """With a bound of its own, the critic's gradient is clipped apart from the actor's."""
+    initial_log_std: Annotated[float, NUMBER] = 0.0
+    state_dependent_std: bool = False
+
+    @abc.abstractmethod
+    def policy_loss(
+        self, log_prob: Tensor, advantage: Tensor, batch: Batch, numbers: Numbers
+    ) -> tuple[Tensor, Metrics]:
+        """The loss of each step, and per-step figures whose means are logged."""
+
+    def value_loss(self, value: Tensor, batch: Batch, numbers: Numbers) -> Tensor:
+        """`[..., streams]`."""
+        return (value - batch.target("return")).square()
+
+    def heads(self, spec: Spec) -> Heads:
+        return Heads(
+            hidden=(64, 64),
+            activation="tanh",
+            state_dependent_std=self.state_dependent_std,
+            orthogonal_init=True,
+        )
+
+    def init(self, nets: Networks, state: State) -> State:
+        params = state.params
+        if SPREAD in (actor := params["actor"]):
+            params = params | {"actor": actor | {SPREAD: actor[SPREAD] + self.initial_log_std}}
+        return state._replace(params=params, optimizer={"all": OPTIMIZERS[self.optimizer].init(params)})
+
+    def value(self, nets: Networks, state: State, view: View) -> Tensor:
+        return nets.value(state.params, view)
+
+    def prepare(self, nets: Networks, state: State, rollout: Batch, numbers: Numbers) -> dict[str, Tensor]:
+        view = nets.view(state.params, state, rollout)
+        value = nets.value(state.params, view)
+        advantages = gae(
+            reward=rollout.reward,
+            value=value,
+            next_value=nets.value(state.params, nets.next_view(state.params, state, rollout)),
+            terminated=rollout.terminated,
+            truncated=rollout.truncated[..., None],
+            valid=rollout.valid[..., None],
+            gamma=numbers["gammas"],
+            gae_lambda=numbers["gae_lambda"],
+        )
+        advantage = (advantages * numbers["strengths"]).sum(-1)
+        return {"value": value, "return": value + advantages, "advantage": advantage} | (
+            self.policy_targets(nets, state, view, rollout)
+        )
+
+    def policy_targets(self, nets: Networks, state: State, view: View, rollout: Batch) -> dict[str, Tensor]:
+        return {}
+
+    def loss(
+        self, params: Params, nets: Networks, state: State, batch: Batch, numbers: Numbers
+    ) -> tuple[Tensor, Metrics]:
+        view = nets.view(params, state, batch)
+        policy, value = nets.policy(params, view), nets.value(params, view)
+        advantage = batch.target("advantage")
+        if self.standardize_advantages:
+            advantage = standardize(advantage, batch.valid)
+        policy_loss, figures = self.policy_loss(policy.log_prob(batch.action), advantage, batch, numbers)
+
+        # A stream without strength has no effect, not even through shared layers.
+        in_use = numbers["strengths"] != 0
+        value_loss = (self.value_loss(value, batch, numbers) * in_use).sum(-1)
+        figures |= {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": policy.entropy()}
+        means = {name: masked_mean(figure, batch.valid) for name, figure in figures.items()}
+        loss = (
+            means["policy_loss"]
+            + numbers["value_coef"] * means["value_loss"]
+            - numbers["entropy_coef"] * in_use.any() * means["entropy"]
+        )
+        return loss, means
+
+    def update(
+        self, nets: Networks, state: State, batch: Batch, noise: dict[str, Any], numbers: Numbers
+    ) -> tuple[State, Metrics]:
+        gradients, metrics = torch.func.grad(self.loss, has_aux=True)(state.params, nets, state, batch, numbers)
+        if "critic_max_grad_norm" in numbers:
+            critic = clip_by_global_norm(gradients.pop("critic"), numbers["critic_max_grad_norm"])
+            gradients = clip_by_global_norm(gradients, numbers.get("max_grad_norm")) | {"critic": critic}
+        else:
+            gradients = clip_by_global_norm(gradients, numbers.get("max_grad_norm"))
+
+        direction, optimizer = OPTIMIZERS[self.optimizer].update(gradients, state.optimizer["all"])
+        params = {
+            name: descend(own, direction[name], numbers["critic_lr" if name == "critic" else "lr"])
+            for name, own in state.params.items()
+        }
+        value, target = batch.target("value")[..., 0], batch.target("return")[..., 0]
+        metrics["explained_variance"] = explained_variance(value, target, batch.valid)
+        return state._replace(params=params, optimizer={"all": optimizer}), metrics

@@ -1,0 +1,54 @@
+"""Behavioural cloning: a supervised step of the actor towards demonstrations."""
+
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from purerl.algos.demos import Demos
+from purerl.core.actions import constant
+from purerl.core.optimizers import Adam, AdamState, descend
+from purerl.core.settings import LOOP, NonNegative, Settings, Size
+from purerl.core.state import Batch, Metrics, State
+from purerl.core.statistics import masked_mean
+from purerl.core.trees import Params, subtrees
+from purerl.nets.networks import Networks
+
+ADAM = Adam()
+MOVED = ("actor", "trunk")
+
+
+class Cloning(Settings):
+    demos: Demos
+    strength: NonNegative = 1.0
+    """The step's rate, as a multiple of `algo.lr`."""
+    steps: Annotated[Size | None, LOOP] = None
+    """The strength falls to zero over this many environment steps. `None` keeps it."""
+    batch_size: Size = 256
+
+    def strength_at(self, env_steps: int) -> float:
+        return self.strength * (max(0.0, 1 - env_steps / self.steps) if self.steps else 1.0)
+
+    def init(self, params: Params) -> AdamState:
+        return ADAM.init(subtrees(params, MOVED))
+
+    def loss(self, params: Params, nets: Networks, state: State, demos: Batch) -> Tensor:
+        """Squared error of the continuous part in the environment's units, plus cross-entropy."""
+        policy, size = nets.policy(params, nets.view(params, state, demos)), nets.spec.continuous
+        errors = []
+        if policy.continuous is not None:
+            error = policy.continuous.mode() - demos.action[..., :size]
+            errors.append((error * constant(nets.spec.half_range, error)).square().mean(-1))
+        if policy.discrete is not None:
+            errors.append(-policy.discrete.log_prob(demos.action[..., size:]))
+        return masked_mean(sum(errors[1:], errors[0]), demos.valid)
+
+    def update(self, nets: Networks, state: State, demos: Batch, lr: Tensor) -> tuple[State, Metrics]:
+        own = subtrees(state.params, MOVED)
+        gradients, loss = torch.func.grad_and_value(
+            lambda moved: self.loss(state.params | moved, nets, state, demos)
+        )(own)
+        direction, optimizer = ADAM.update(gradients, state.optimizer["cloning"])
+        params = state.params | descend(own, direction, lr)
+        state = state._replace(params=params, optimizer=state.optimizer | {"cloning": optimizer})
+        return state, {"cloning/loss": loss}

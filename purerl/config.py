@@ -1,0 +1,197 @@
+"""A whole experiment as typed, validated data."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BeforeValidator, Field, PlainSerializer, ValidationError, field_validator
+
+from purerl.algos.a2c import A2C
+from purerl.algos.agent import Agent, Normalize
+from purerl.algos.base import Algorithm, OffPolicy
+from purerl.algos.cloning import Cloning
+from purerl.algos.ppo import PPO
+from purerl.algos.sac import SAC
+from purerl.algos.signals.base import Extrinsic, RewardSignal
+from purerl.algos.signals.curiosity import Curiosity
+from purerl.algos.signals.gail import GAIL
+from purerl.algos.signals.rnd import RND
+from purerl.core.errors import PurerlError, suggestion
+from purerl.core.names import find_class
+from purerl.core.settings import Count, Named, Settings, Size
+from purerl.core.spec import Spec
+from purerl.envs.config import Env
+from purerl.nets.config import Net
+
+ALGORITHMS: dict[str, type[Algorithm]] = {kind.name(): kind for kind in (PPO, A2C, SAC)}
+SIGNALS: dict[str, type[RewardSignal]] = {kind.name(): kind for kind in (Curiosity, RND, GAIL)}
+BOOKKEEPING = ("run_dir", "max_seconds", "checkpoint", "log", "wandb")
+"""Settings that change nothing about what a run learns or scores."""
+
+N = TypeVar("N", bound=Named)
+Folder = Annotated[str | None, BeforeValidator(lambda p: p if p is None else str(p) if isinstance(p, int) else os.fspath(p))]
+Text = Annotated[str, Field(coerce_numbers_to_str=True)]
+
+
+class Eval(Settings):
+    episodes: Count = 10
+    every: Size | None = None
+    """Environment steps between evaluations. `None` is a fifth of `total_steps`."""
+    deterministic: bool = True
+    max_steps: Size = 10_000
+    """An episode that has not ended by then is cut off, and counted as such."""
+
+
+class Checkpoint(Settings):
+    every: Size | None = None
+    seconds: Annotated[float, Field(gt=0)] | None = 60.0
+    keep: Size = 2
+
+
+class Log(Settings):
+    every: Size = 2_000
+    progress: bool = True
+
+
+class Wandb(Settings):
+    mode: Literal["disabled", "offline", "online"] = "disabled"
+    project: Text = "purerl"
+    entity: Text | None = None
+    group: Text | None = None
+    tags: tuple[Text, ...] = ()
+
+
+class SelfPlay(Settings):
+    save_steps: Size = 20_000
+    window: Size = 10
+    swap_steps: Size = 2_000
+    latest_ratio: Annotated[float, Field(ge=0, le=1)] = 0.5
+    team_change: Size = 100_000
+    initial_elo: float = 1_200.0
+    elo_k: Annotated[float, Field(gt=0)] = 1.0
+    teams: dict[str, tuple[str, ...]] | None = None
+    """The agents of each of the two teams. `None` tells them apart by their names."""
+
+
+def named_class(name: Any, known: Mapping[str, type[N]], kind: type[N]) -> type[N]:
+    if name in known:
+        return known[name]
+    if isinstance(name, str) and ":" not in name:
+        raise PurerlError(f"There is no {kind.__name__} called {name}. {suggestion(name, known)}")
+    return find_class(name, kind)
+
+
+def _build_named(given: Any, default: str, known: Mapping[str, type[N]], kind: type[N]) -> N:
+    if isinstance(given, kind):
+        return given
+    fields = dict(given or {}) if isinstance(given, Mapping | None) else {"name": given}
+    return named_class(fields.pop("name", default), known, kind).model_validate(fields)
+
+
+def _dump(settings: Settings) -> dict[str, Any]:
+    name = {"name": settings.name()} if isinstance(settings, Named) else {}
+    return name | settings.model_dump(mode="json")
+
+
+class Experiment(Settings):
+    algo: Annotated[Algorithm, PlainSerializer(_dump)] = PPO()
+    env: Env = Env()
+    net: Net = Net()
+    normalize: Normalize = Normalize()
+    rewards: dict[str, Annotated[Extrinsic | RewardSignal, PlainSerializer(_dump)]] = {"extrinsic": Extrinsic()}
+    cloning: Cloning | None = None
+    self_play: SelfPlay | None = None
+    total_steps: Size = 100_000
+    max_seconds: Annotated[float, Field(gt=0)] | None = None
+    seed: Count = 0
+    run_dir: Folder = None
+    init_from: Folder = None
+    """A run folder whose weights and normalisers this run starts from."""
+    device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
+    compile: Literal["auto"] | bool = "auto"
+    threads: Size | None = None
+    """`None` chooses by the size of an update."""
+    eval: Eval = Eval()
+    checkpoint: Checkpoint = Checkpoint()
+    log: Log = Log()
+    wandb: Wandb = Wandb()
+
+    @field_validator("algo", mode="before")
+    @classmethod
+    def _build_algorithm(cls, given: Any) -> Algorithm:
+        return _build_named(given, "ppo", ALGORITHMS, Algorithm)  # type: ignore[type-abstract]
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _build_streams(cls, given: Any) -> dict[str, Any]:
+        if not isinstance(given, Mapping):
+            raise ValueError("give a mapping from each stream's name to its settings.")
+        return {"extrinsic": Extrinsic.model_validate(given.get("extrinsic") or {})} | {
+            name: _build_named(given[name], name, SIGNALS, RewardSignal)  # type: ignore[type-abstract]
+            for name in sorted(given)
+            if name != "extrinsic"
+        }
+
+    @field_validator("cloning", mode="before")
+    @classmethod
+    def _drop_unused_cloning(cls, given: Any) -> Any:
+        """The command line always carries the block of defaults, so that `cloning.demos=` works."""
+        return None if given == defaults_of(Cloning) else given
+
+    @classmethod
+    def parse(cls, data: Mapping[str, Any]) -> "Experiment":
+        try:
+            return cls.model_validate(dict(data))
+        except ValidationError as error:
+            raise PurerlError("\n".join(dict.fromkeys(map(_describe, error.errors())))) from None
+
+    def to_data(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    @property
+    def signals(self) -> dict[str, RewardSignal]:
+        return {name: each for name, each in self.rewards.items() if isinstance(each, RewardSignal)}
+
+    def agent(self, spec: Spec) -> Agent:
+        return Agent(spec, self.algo, self.net, self.normalize, self.signals, self.cloning)
+
+    def numbers_at(self, progress: float, env_steps: int) -> dict[str, float]:
+        """Every number that the compiled programs take, by its key."""
+        numbers = self.algo.numbers(progress) | {"rewards.extrinsic.gamma": self.algo.gamma}
+        for name, stream in self.rewards.items():
+            numbers |= {f"rewards.{name}.{key}": value for key, value in stream.numbers(progress).items()}
+        if self.cloning:
+            numbers["cloning"] = self.cloning.strength_at(env_steps)
+        if isinstance(self.algo, OffPolicy):
+            numbers["warming_up"] = float(env_steps < self.algo.warmup_steps and not self.init_from)
+        return dict(sorted(numbers.items()))
+
+    def numbers_vary(self) -> bool:
+        scheduled = any(group.schedules() for group in (self.algo, *self.rewards.values()))
+        return scheduled or self.cloning is not None or isinstance(self.algo, OffPolicy)
+
+    def program_shapes(self) -> dict[str, Any]:
+        """All that selects the compiled programs, apart from the task."""
+        groups = {"algo": self.algo, "net": self.net, "normalize": self.normalize, "cloning": self.cloning}
+        return {
+            name: [type(group).__qualname__, group.shapes()]
+            for name, group in (groups | {f"rewards.{k}": v for k, v in self.rewards.items()}).items()
+            if group
+        } | {"numbers": list(self.numbers_at(0.0, 0)), "device": self.device}
+
+
+def defaults_of(kind: type[Settings]) -> dict[str, Any]:
+    """A group's defaults as plain data, with `None` where a value must be given."""
+    required = {name: None for name, field in kind.model_fields.items() if field.is_required()}
+    name = {"name": kind.name()} if issubclass(kind, Named) else {}
+    return name | required | kind.model_construct().model_dump(mode="json", exclude=set(required))
+
+
+def _describe(error: Any) -> str:
+    key = ".".join(str(part) for part in error["loc"] if str(part).isidentifier() and part not in ("str", "bool", "callable"))
+    message = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "value_error":
+        return f"{key}: {message}" if key else message
+    if error["type"] == "missing" or error["input"] is None:
+        return f"{key} needs a value."
+    return f"{key}={error['input']!r}: {message[0].lower()}{message[1:]}."

@@ -1,0 +1,134 @@
+"""What an agent sees and does.
+
+Inside purerl an observation is a tuple with one array per leaf of its space. An action is one
+float32 vector: the continuous components, in units where the bounds are -1 and 1, and then the
+index chosen in each discrete branch.
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete
+
+from purerl.core import spaces
+from purerl.core.errors import PurerlError
+from purerl.core.spaces import Array, Leaf
+
+MaskSource = Literal["method", "info", "observation"]
+MASK_KEY = "action_mask"
+UNBOUNDED = 1e18  # Environments write float32's largest value where they mean infinity.
+
+
+class Spec:
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        mask_source: MaskSource | None = None,
+    ) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self.fields = spaces.leaves(observation_space)
+        self.parts = spaces.leaves(action_space)
+        self.branches = tuple(size for part in self.parts for size in part.choices)
+        self.mask_source = mask_source if self.branches else None
+
+        self.boxes = [part for part in self.parts if isinstance(part.space, Box)]
+        low, high = (
+            np.concatenate([[], *(getattr(part.space, side).ravel() for part in self.boxes)])
+            for side in ("low", "high")
+        )
+        self.bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
+        low, high = np.where(self.bounded, low, -1.0), np.where(self.bounded, high, 1.0)
+        self.centre, self.half_range = (high + low) / 2, (high - low) / 2
+
+        self.continuous = len(low)
+        self.choices = sum(self.branches)
+        self.action_size = self.continuous + len(self.branches)
+        if not self.action_size or not self.fields:
+            raise PurerlError("The observation space and the action space must not be empty.")
+
+    @property
+    def masked(self) -> bool:
+        return self.mask_source is not None
+
+    def columns(self) -> list[slice]:
+        """Where each part of the action space lies in the action vector."""
+        next_free = {True: 0, False: self.continuous}
+        columns = []
+        for part in self.parts:
+            is_box = isinstance(part.space, Box)
+            columns.append(slice(next_free[is_box], next_free[is_box] + part.size))
+            next_free[is_box] += part.size
+        return columns
+
+    def observation_arrays(self, *leading: int) -> tuple[Array, ...]:
+        """Zeroed room for observations."""
+        return tuple(np.zeros((*leading, *f.shape), stored_dtype(f)) for f in self.fields)
+
+    def flatten_mask(self, mask: Any) -> Array:
+        """One flag per choice, from an array or from Gymnasium's tuple of arrays."""
+        nested = isinstance(mask, tuple | list) and len(mask) and np.ndim(mask[0])
+        flat = np.concatenate([np.ravel(part) for part in mask]) if nested else np.ravel(mask)
+        if flat.size != self.choices:
+            raise PurerlError(
+                f"An action mask has {flat.size} flags, but {self.action_space} has "
+                f"{self.choices} choices. Give one flag per choice, true where it is allowed."
+            )
+        return flat
+
+    def split_actions(self, parts: Sequence[Array]) -> list[Any]:
+        """One action per row, as an environment takes it. None shares memory with `parts`."""
+        columns = [_rows(part, array) for part, array in zip(self.parts, parts, strict=True)]
+        if not self.parts[0].path:
+            return columns[0]
+        return [spaces.nest(self.action_space, row) for row in zip(*columns, strict=True)]
+
+    def encode_actions(self, parts: Sequence[Array]) -> Array:
+        """Action vectors `[B, action_size]` from actions in the environment's units."""
+        action = np.zeros((len(parts[0]), self.action_size))
+        for part, column, array in zip(self.parts, self.columns(), parts, strict=True):
+            action[:, column] = (array - part.start).reshape(len(array), -1)
+        action[:, : self.continuous] -= self.centre
+        action[:, : self.continuous] /= np.where(self.half_range > 0, self.half_range, 1.0)
+        return action.astype(np.float32)
+
+    def difference(self, other: "Spec") -> str | None:
+        return spaces.first_difference(
+            self.observation_space, other.observation_space, "observation"
+        ) or spaces.first_difference(self.action_space, other.action_space, "action")
+
+    def fingerprint(self) -> str:
+        """Equal for two specs exactly when they are the same."""
+        text = json.dumps(self.to_data(), default=lambda array: [array.dtype.name, array.tolist()])
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def to_data(self) -> dict[str, Any]:
+        return {
+            "observation_space": spaces.to_data(self.observation_space),
+            "action_space": spaces.to_data(self.action_space),
+            "mask_source": self.mask_source,
+        }
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Spec":
+        return cls(
+            spaces.from_data(data["observation_space"]),
+            spaces.from_data(data["action_space"]),
+            data["mask_source"],
+        )
+
+
+def stored_dtype(field: Leaf) -> np.dtype[Any]:
+    """Networks compute in float32, so keeping more digits would only cost memory."""
+    return np.dtype(np.float32) if field.dtype == np.float64 else field.dtype
+
+
+def _rows(part: Leaf, array: Array) -> list[Any]:
+    if isinstance(part.space, Discrete):
+        return array.tolist()  # type: ignore[no-any-return]
+    copy = array.astype(part.space.dtype)
+    return [copy[row, ...] for row in range(len(copy))]

@@ -1,0 +1,72 @@
+"""Means that skip holes, and running moments."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+CLIP = 10.0
+
+
+def _spread_over(valid: Tensor, values: Tensor) -> Tensor:
+    return valid.reshape(valid.shape + (1,) * (values.dim() - valid.dim()))
+
+
+def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
+    """The mean over `valid`'s axes, of the entries where it is true; 0 if there are none.
+
+    values: `[*axes, ...]`; valid: `[*axes]`; result: `[...]`.
+    """
+    total = torch.where(_spread_over(valid, values), values, 0.0).sum(tuple(range(valid.dim())))
+    return total / valid.sum().clamp(min=1)
+
+
+def masked_variance(values: Tensor, valid: Tensor) -> Tensor:
+    return masked_mean((values - masked_mean(values, valid)).square(), valid)
+
+
+def standardize(values: Tensor, valid: Tensor) -> Tensor:
+    """Zero mean and unit sample deviation. A lone value keeps its size, or it would teach nothing."""
+    count = valid.sum()
+    deviation = (masked_variance(values, valid) * count / (count - 1).clamp(min=1)).sqrt()
+    return torch.where(count > 1, (values - masked_mean(values, valid)) / (deviation + 1e-8), values)
+
+
+def explained_variance(prediction: Tensor, target: Tensor, valid: Tensor) -> Tensor:
+    """`1 - Var[target - prediction] / Var[target]`; 0 where the target is constant."""
+    variance = masked_variance(target, valid)
+    unexplained = masked_variance(target - prediction, valid) / variance.clamp(min=1e-12)
+    return torch.where(variance > 1e-12, 1 - unexplained, 0.0)
+
+
+class Moments(NamedTuple):
+    """The mean and variance of everything seen so far."""
+
+    seen: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...] = ()) -> "Moments":
+        return cls(torch.zeros((), dtype=torch.int64), torch.zeros(shape), torch.ones(shape))
+
+    def including(self, values: Tensor, valid: Tensor) -> "Moments":
+        """Merge in a batch (Chan et al. 1979). values: `[*axes, *shape]`; valid: `[*axes]`."""
+        seen = self.seen + valid.sum()
+        share = valid.sum() / seen.clamp(min=1)
+        shift = masked_mean(values, valid) - self.mean
+        variance = (1 - share) * (self.variance + share * shift.square())
+        return Moments(
+            seen, self.mean + share * shift, variance + share * masked_variance(values, valid)
+        )
+
+    def normalize(self, values: Tensor) -> Tensor:
+        return ((values - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-CLIP, CLIP)
+
+    def magnitude(self) -> Tensor:
+        """The root mean square, or 1 while all values were zero.
+
+        Unlike the deviation, it does not vanish when every value is the same.
+        """
+        square = self.variance + self.mean.square()
+        return torch.where(square > 0, square, 1.0).sqrt()

@@ -1,0 +1,125 @@
+"""From `env.id`, its arguments and its wrappers to an environment."""
+
+import inspect
+import re
+import sys
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+from purerl.core.errors import PurerlError, import_extra, suggestion
+from purerl.core.names import find, import_module, name_of
+from purerl.envs.config import Env
+from purerl.envs.games import is_game
+
+EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
+
+
+def is_instance(identity: Any) -> bool:
+    """Whether the user gave a ready environment, of which no second one can be made."""
+    return not isinstance(identity, type) and (
+        isinstance(identity, gymnasium.Env | VectorEnv) or is_game(identity)
+    )
+
+
+def is_registered(identity: Any) -> bool:
+    """Whether this is an id. `module:Id-v0` imports the module that registers it."""
+    if not isinstance(identity, str):
+        return False
+    module, _, name = identity.rpartition(":")
+    if not module:
+        return True
+    return not hasattr(import_module(module), name.partition(".")[0]) and (
+        name in gymnasium.registry or not name.replace(".", "").replace("<", "").replace(">", "").isidentifier()
+    )
+
+
+def make(config: Env, **extra: Any) -> Any:
+    """One environment of any kind, with its wrappers. `extra` is more arguments, like `render_mode`."""
+    arguments = config.kwargs | extra
+    if is_instance(config.id):
+        env = config.id
+    elif is_registered(config.id):
+        env = _make_registered(config.id.rpartition(":")[2], arguments)
+    else:
+        env = _call(find(config.id), (), arguments)
+    if "purerl.envs.tensor" in sys.modules and isinstance(env, (tensor := sys.modules["purerl.envs.tensor"]).TensorEnv):
+        env = tensor.AsGymnasium(env)
+    for wrapper in config.wrappers:
+        env = _call(find_wrapper(wrapper.name), (env,), wrapper.kwargs)
+    return env
+
+
+def find_wrapper(name: Any) -> Any:
+    if not isinstance(name, str) or ":" in name:
+        return find(name)
+    known, name = gymnasium.wrappers.__all__, name.removeprefix("gymnasium.wrappers.")
+    if name not in known:
+        raise PurerlError(f"Gymnasium has no wrapper {name}. {suggestion(name, known)}")
+    return getattr(gymnasium.wrappers, name)
+
+
+def require_plain_names(config: Env, given_again: set[str]) -> None:
+    """For settings read from a run folder: allow only registered ids and subclasses of the right kind."""
+    from purerl.envs.tensor import TensorEnv
+
+    def is_subclass(found: Any, *kinds: type) -> bool:
+        # By name, since PettingZoo need not be installed.
+        games = ("pettingzoo.utils.env:AECEnv", "pettingzoo.utils.env:ParallelEnv")
+        return isinstance(found, type) and (issubclass(found, kinds) or any(name_of(b) in games for b in found.__mro__))
+
+    named = {
+        "id": lambda: "<" not in config.id and (is_registered(config.id) or is_subclass(find(config.id), gymnasium.Env, VectorEnv, TensorEnv)),
+        "wrappers": lambda: all(is_subclass(find_wrapper(w.name), gymnasium.Wrapper, VectorWrapper) for w in config.wrappers),
+    }
+    for key, is_plain in named.items():
+        if key not in given_again and not is_plain():
+            value = config.model_dump()[key]
+            raise PurerlError(
+                f"The run's env.{key} is {value}, which is neither a registered id nor a class of the "
+                f"right kind, so it is not called. If you trust it, give it again: env.{key}=..."
+            )
+    if "<python " in repr([config.kwargs, config.wrappers]):
+        raise PurerlError("The run's environment took Python objects as arguments. Give `env` again from Python.")
+
+
+def _call(build: Any, positional: tuple[Any, ...], arguments: dict[str, Any]) -> Any:
+    if not callable(build):
+        raise PurerlError(f"{name_of(build)} is not a class or function that makes an environment.")
+    try:
+        inspect.signature(build).bind(*positional, **arguments)
+    except TypeError as error:
+        raise PurerlError(f"{name_of(build)} cannot take {arguments or 'no arguments'}: {error}.") from None
+    return build(*positional, **arguments)
+
+
+def _make_registered(name: str, arguments: dict[str, Any]) -> Any:
+    if name not in gymnasium.registry and "/" in name and (game := _make_game(name, arguments)) is not None:
+        return game
+    if name not in gymnasium.registry:
+        raise PurerlError(f"There is no environment {name}. {suggestion(name, gymnasium.registry)}")
+    try:
+        return gymnasium.make(name, **{"disable_env_checker": True, **arguments})
+    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+        family = str(gymnasium.registry[name].entry_point).split(".")
+        extra = next((EXTRAS[part] for part in family if part in EXTRAS), None)
+        fix = f" In purerl's checkout, run: pip install '.[{extra}]'" if extra else ""
+        raise PurerlError(f"{name} needs a package that is missing: {str(error).split(', run')[0]}.{fix}") from None
+    except TypeError as error:
+        if unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+            raise PurerlError(f"{name} takes no argument {unknown[1]}. Remove it from env.kwargs.") from None
+        raise
+
+
+def _make_game(name: str, arguments: dict[str, Any]) -> Any:
+    """A PettingZoo game: with simultaneous moves where it has them, else turn by turn."""
+    if any(known.startswith(name.partition("/")[0] + "/") for known in gymnasium.registry):
+        return None
+    pettingzoo = import_extra("pettingzoo", "pettingzoo")
+    registries = {"parallel": pettingzoo.parallel_registry, "aec": pettingzoo.aec_registry}
+    for kind, registry in registries.items():
+        if name in registry:
+            return pettingzoo.make(kind, name, **arguments)
+    known = {*gymnasium.registry, *pettingzoo.aec_registry, *pettingzoo.parallel_registry}
+    raise PurerlError(f"There is no environment {name}. {suggestion(name, known)}")

@@ -1,0 +1,198 @@
+"""Copies of a multi-agent game as a source of experience for one side.
+
+An agent's transition runs from its move to its next turn, or to its end, and holds all the reward
+that it got in between. Opponents move inside `step`, so their turns leave no holes.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from purerl.core.spec import Spec
+from purerl.envs.games import Game, Sight, Turn
+from purerl.envs.source import Board, Outcomes, Source, copy_seeds, read_mask, writer
+
+
+class Seating(NamedTuple):
+    """Who plays a game for the learner, and who against it."""
+
+    ours: Sequence[Any]
+    theirs: Sequence[Any]
+
+
+class Rival(NamedTuple):
+    """The other side: its own board, and a call that fills in that board's actions."""
+
+    spec: Spec
+    board: Board
+    act: Callable[[], None]
+
+
+class Result(NamedTuple):
+    """A finished game, with each side's mean return."""
+
+    copy: int
+    seat: str
+    ours: float
+    theirs: float
+
+    @property
+    def sign(self) -> int:
+        return (self.ours > self.theirs) - (self.ours < self.theirs)
+
+
+@dataclass
+class Match:
+    """One copy's open game."""
+
+    game: Game
+    seed: int = 0
+    played: int = 0
+    seating: Seating = field(default_factory=lambda: Seating((), ()))
+    moves: list[dict[Any, Any]] = field(default_factory=list)
+    to_move: dict[Any, Sight] = field(default_factory=dict)
+    moved: set[Any] = field(default_factory=set)
+    """The agents that have a transition open."""
+    owed: dict[Any, float] = field(default_factory=dict)
+    returns: dict[Any, float] = field(default_factory=dict)
+
+
+class Matches(Source):
+    def __init__(
+        self, games: Sequence[Game], seatings: Sequence[Seating], rival: Rival | None, spec: Spec, board: Board, outcomes: Outcomes
+    ) -> None:
+        super().__init__(spec, board, outcomes)
+        self.matches, self.seatings, self.rival = [Match(game) for game in games], seatings, rival
+        self._results: list[Result] = []
+        self._write_theirs = rival and writer(rival.spec, rival.board.observation)
+        self._row: int | None = None
+
+    def reset(self, seed: int) -> None:
+        self._row, self._results = None, []
+        for copy, own in enumerate(copy_seeds(seed, len(self.matches))):
+            self._begin(copy, own, played=seed % 2)
+        self._play(range(len(self.matches)), None)
+
+    def step(self, t: int) -> None:
+        self._row = t
+        self.outcomes.valid[t] = False
+        self._play(range(len(self.matches)), self.spec.split_actions(self.board.action))
+
+    def take_results(self) -> list[Result]:
+        results, self._results = self._results, []
+        return results
+
+    def state_dict(self) -> Any:
+        """PettingZoo's own games can be played again from their seeds. No other is sent old moves."""
+        if not type(self.matches[0].game.env.unwrapped).__module__.startswith("pettingzoo."):
+            return None
+        return [{"seed": m.seed, "played": m.played, "moves": m.moves} for m in self.matches]
+
+    def restore(self, state: Any) -> bool:
+        if state is None:
+            return False
+        shown = [array.copy() for array in self.board.observation]
+        self._row = None
+        for copy, own in enumerate(state):
+            self._begin(copy, own["seed"], own["played"])
+            for actions in own["moves"]:
+                self._move(copy, actions)
+        acting = self.board.acting
+        return all(np.array_equal(a[acting], b[acting]) for a, b in zip(shown, self.board.observation, strict=True))
+
+    def render(self) -> Any:
+        return self.matches[0].game.env.render()
+
+    def close(self) -> None:
+        for match in self.matches:
+            match.game.env.close()
+
+    def _play(self, copies: Sequence[int], ours: list[Any] | None) -> None:
+        """Make our moves, and then the opponents' until every copy waits for one of ours."""
+        while copies := [copy for copy in copies if ours is not None or not self._waits_for_us(copy)]:
+            theirs = self._ask_rival(copies)
+            for copy in copies:
+                match = self.matches[copy]
+                sides = ((match.seating.ours, ours), (match.seating.theirs, theirs))
+                actions = {
+                    agent: chosen[copy * len(team) + seat]
+                    for team, chosen in sides
+                    for seat, agent in enumerate(team)
+                    if agent in match.to_move and chosen is not None
+                }
+                self._move(copy, actions)
+            ours = None
+
+    def _waits_for_us(self, copy: int) -> bool:
+        match = self.matches[copy]
+        return any(agent in match.to_move for agent in match.seating.ours)
+
+    def _ask_rival(self, copies: Sequence[int]) -> list[Any] | None:
+        if self.rival is None or self._write_theirs is None:
+            return None
+        spec, board, act = self.rival
+        board.acting[:] = False
+        for copy in copies:
+            match = self.matches[copy]
+            for slot, agent in enumerate(match.seating.theirs, copy * len(match.seating.theirs)):
+                if sight := match.to_move.get(agent):
+                    self._write_theirs(slot, sight.observation)
+                    board.start[slot], board.acting[slot] = agent not in match.moved, True
+                    if spec.masked:
+                        board.mask[slot] = read_mask(spec, None, sight.observation, sight.info)
+        if not board.acting.any():
+            return None
+        act()
+        return spec.split_actions(board.action)
+
+    def _begin(self, copy: int, seed: int, played: int) -> None:
+        # Seats alternate, so that a side learns, and is judged, in each.
+        seating = self.seatings[(copy + played) % len(self.seatings)]
+        match = self.matches[copy] = Match(self.matches[copy].game, seed, played, seating)
+        self._take(copy, match.game.reset(seed))
+
+    def _move(self, copy: int, actions: dict[Any, Any]) -> None:
+        match = self.matches[copy]
+        match.moves.append(actions)
+        match.moved.update(actions)
+        self._take(copy, match.game.step(actions))
+        if not match.to_move:
+            ours, theirs = (sum(match.returns.get(a, 0.0) for a in team) / max(1, len(team)) for team in match.seating)
+            self._results.append(Result(copy, str(match.seating.ours[0]), ours, theirs))
+            self._begin(copy, copy_seeds(match.seed, 1)[0], match.played + 1)
+
+    def _take(self, copy: int, turn: Turn) -> None:
+        match, board = self.matches[copy], self.board
+        match.to_move = turn.to_move
+        for agent, reward in turn.rewards.items():
+            match.owed[agent] = match.owed.get(agent, 0.0) + float(reward)
+            match.returns[agent] = match.returns.get(agent, 0.0) + float(reward)
+        for slot, agent in enumerate(match.seating.ours, copy * len(match.seating.ours)):
+            board.acting[slot] = agent in turn.to_move
+            sight = turn.finished.get(agent) or turn.to_move.get(agent)
+            if sight is None:
+                continue
+            if agent in match.moved:
+                self._complete(slot, sight, match.owed.pop(agent, 0.0))
+            if agent in turn.finished:
+                match.moved.discard(agent)
+                continue
+            self.write_observation(slot, sight.observation)
+            board.start[slot] = agent not in match.moved
+            if self.spec.masked:
+                board.mask[slot] = read_mask(self.spec, None, sight.observation, sight.info)
+
+    def _complete(self, slot: int, sight: Sight, reward: float) -> None:
+        if self._row is None:
+            return
+        outcomes, index = self.outcomes, (self._row, slot)
+        outcomes.valid[index], outcomes.reward[index] = True, reward
+        outcomes.terminated[index], outcomes.truncated[index] = sight.terminated, sight.truncated
+        if sight.observation is not None:
+            self.write_next_observation(index, sight.observation)
+            if self.spec.masked:
+                outcomes.next_mask[index] = read_mask(self.spec, None, sight.observation, sight.info)
+        if sight.terminated or sight.truncated:
+            self.note_ending(sight.info)

@@ -1,0 +1,162 @@
+"""Copies of an environment, shared out among worker processes that write to shared memory."""
+
+import contextlib
+import multiprocessing
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import optree
+
+from purerl.core.errors import PurerlError
+from purerl.core.spec import Spec
+from purerl.envs.copies import Copies
+from purerl.envs.source import Board, Outcomes, Source
+
+CLOSING_SECONDS = 5
+
+
+class WorkerError(RuntimeError):
+    """An exception in a worker, with its traceback as the message."""
+
+
+class Workers(Source):
+    """Workers are fresh interpreters that import no torch, and end when their pipe closes."""
+
+    def __init__(self, make: Callable[[], Any], workers: int, spec: Spec, board: Board, outcomes: Outcomes) -> None:
+        super().__init__(spec, board, outcomes)
+        slots = len(board.start)
+        self._pipes: list[Connection] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
+        with tempfile.NamedTemporaryFile(prefix="purerl-") as file:
+            self._shared_board, self._shared_row = _shared_arrays(file.name, "w+", spec, slots)
+            for share in np.array_split(np.arange(slots), min(workers, slots)):
+                self._start((make, spec, file.name, slots, slice(int(share[0]), int(share[-1]) + 1)))
+            self._answers()
+        self._board_pairs = _pairs(board, self._shared_board)
+        self._outcome_pairs = _pairs(outcomes, self._shared_row)
+
+    def reset(self, seed: int) -> None:
+        self._ask("reset", [seed] * len(self._pipes))
+        self._read_board()
+
+    def step(self, t: int) -> None:
+        for own, shared in zip(self.board.action, self._shared_board.action, strict=True):
+            shared[:] = own
+        self._shared_row.clear()
+        self._ask("step", [0] * len(self._pipes))
+        self._read_board()
+        for own, shared in self._outcome_pairs:
+            own[t] = shared[0]
+
+    def state_dict(self) -> list[Any]:
+        return self._ask("state_dict", None)
+
+    def restore(self, state: list[Any]) -> bool:
+        for own, shared in self._board_pairs:
+            shared[:] = own
+        return len(state) == len(self._pipes) and all(self._ask("restore", state))
+
+    def render(self) -> Any:
+        return self._ask("render", None)[0]
+
+    def close(self) -> None:
+        for pipe in self._pipes:
+            with contextlib.suppress(OSError):
+                pipe.send(None)
+            pipe.close()
+        for process in self._processes:
+            try:
+                process.wait(CLOSING_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+    def _start(self, job: tuple[Any, ...]) -> None:
+        ours, theirs = multiprocessing.Pipe()
+        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
+        self._processes.append(subprocess.Popen(command, pass_fds=[theirs.fileno()]))
+        theirs.close()
+        self._pipes.append(ours)
+        ours.send([*sys.path, str(Path.cwd())])
+        ours.send_bytes(cloudpickle.dumps(job))
+
+    def _read_board(self) -> None:
+        for own, shared in self._board_pairs:
+            own[:] = shared
+
+    def _ask(self, method: str, arguments: list[Any] | None) -> list[Any]:
+        for index, pipe in enumerate(self._pipes):
+            with contextlib.suppress(BrokenPipeError):  # `_answers` reports a dead worker.
+                pipe.send((method, () if arguments is None else (arguments[index],)))
+        return self._answers()
+
+    def _answers(self) -> list[Any]:
+        results = []
+        for pipe, process in zip(self._pipes, self._processes, strict=True):
+            try:
+                result, infos = pipe.recv()
+            except (EOFError, ConnectionError):
+                result, infos = PurerlError(f"An environment worker died with exit code {process.wait()}."), []
+            if isinstance(result, Exception):
+                self.close()
+                raise result
+            results.append(result)
+            self.final_infos += infos
+        return results
+
+
+def _pairs(own: Any, shared: Any) -> list[tuple[Any, Any]]:
+    return list(zip(optree.tree_leaves(own), optree.tree_leaves(shared), strict=True))
+
+
+def _shared_arrays(path: str, mode: Any, spec: Spec, slots: int) -> tuple[Board, Outcomes]:
+    template: Any = Board.empty(spec, slots), Outcomes.empty(spec, 1, slots)
+    arrays, structure = optree.tree_flatten(template)
+    offsets = np.cumsum([0, *(-(-array.nbytes // 64) * 64 for array in arrays)]).tolist()
+    memory = np.memmap(path, np.uint8, mode, shape=offsets[-1])
+    shared = [np.ndarray(a.shape, a.dtype, memory, offset) for a, offset in zip(arrays, offsets, strict=False)]
+    for array, initial in zip(shared, arrays, strict=True) if mode == "w+" else ():
+        array[...] = initial
+    return structure.unflatten(shared)  # type: ignore[return-value]
+
+
+def _serve(pipe: Connection) -> None:
+    sys.path[:] = pipe.recv()
+    make, spec, path, slots, share = cloudpickle.loads(pipe.recv_bytes())
+    board, row = _shared_arrays(path, "r+", spec, slots)
+    own_board: Any = optree.tree_map(lambda array: array[share], board)  # type: ignore[arg-type]
+    own_row: Any = optree.tree_map(lambda array: array[:, share], row)  # type: ignore[arg-type]
+    envs = [make() for _ in range(share.start, share.stop)]
+    with contextlib.closing(Copies(envs, spec, own_board, own_row, share.start)) as copies:
+        pipe.send((None, []))
+        while (request := pipe.recv()) is not None:
+            pipe.send((getattr(copies, request[0])(*request[1]), copies.final_infos))
+            copies.final_infos.clear()
+
+
+def _main(pipe: Connection) -> None:
+    # The trainer gets these signals too, and needs its workers while it saves.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    try:
+        _serve(pipe)
+    except Exception as error:
+        # The class by its importable name, as this file runs as `__main__`.
+        from purerl.envs.workers import WorkerError
+
+        failure = error if isinstance(error, PurerlError) else WorkerError(f"{error!r} in a worker:\n{traceback.format_exc()}")
+        with contextlib.suppress(OSError):
+            pipe.send((failure, []))
+
+
+if __name__ == "__main__":
+    _main(Connection(int(sys.argv[1])))

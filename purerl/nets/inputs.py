@@ -1,0 +1,100 @@
+"""From raw observations to what networks take."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gymnasium.spaces import Box, MultiBinary
+from torch import Tensor
+
+from purerl.core.actions import constant, one_hot
+from purerl.core.spaces import Leaf
+from purerl.core.spec import Spec
+from purerl.core.state import Observation
+from purerl.core.statistics import Moments
+
+SMALLEST_GREY_IMAGE = 20
+
+
+@dataclass(frozen=True)
+class Input:
+    """How one field of the observation is read."""
+
+    field: Leaf
+    layout: Literal["hw", "hwc", "chw", "nhwc", "nchw"] | None
+    """The axes of an image (`n` is a stack of frames), or `None` for any other field."""
+
+    @property
+    def categorical(self) -> bool:
+        return not isinstance(self.field.space, Box | MultiBinary)
+
+    @property
+    def normalizable(self) -> bool:
+        return isinstance(self.field.space, Box) and self.layout is None
+
+    @property
+    def pixel_scale(self) -> float:
+        return 255.0 if self.layout and self.field.space.high.max() == 255 else 1.0
+
+    @property
+    def float_shape(self) -> tuple[int, ...]:
+        """`(channels, height, width)` for an image, else `(features,)`."""
+        if self.layout is None:
+            return (sum(self.field.choices) if self.categorical else self.field.size,)
+        height, width = (self.field.shape[self.layout.index(axis)] for axis in "hw")
+        return (self.field.size // (height * width), height, width)
+
+
+class Inputs:
+    def __init__(self, spec: Spec, image_layout: str) -> None:
+        self.each = tuple(Input(field, _layout(field, image_layout)) for field in spec.fields)
+        self._scales = tuple(each.pixel_scale for each in self.each)
+
+    def layouts(self) -> dict[str, str]:
+        return {each.field.name("observation"): each.layout for each in self.each if each.layout}
+
+    def leading_shape(self, observation: Observation) -> tuple[int, ...]:
+        return tuple(observation[0].shape[: observation[0].dim() - len(self.each[0].field.shape)])
+
+    def new_moments(self) -> tuple[Moments | None, ...]:
+        return tuple(Moments.empty(e.field.shape) if e.normalizable else None for e in self.each)
+
+    def scaled(self, observation: Observation, moments: tuple[Moments | None, ...]) -> Observation:
+        """In the declared shapes: categories counted from 0, pixels in 0..1, the rest normalised."""
+        scaled = []
+        for each, scale, value, own in zip(self.each, self._scales, observation, moments, strict=True):
+            if each.categorical:
+                value = value.long()
+                value = value - constant(each.field.start, value)
+            else:
+                value = value.float() if scale == 1 else value.float() / scale
+            scaled.append(value if own is None else own.normalize(value))
+        return tuple(scaled)
+
+    def floats(self, scaled: Observation) -> Observation:
+        """Scaled observations with each field in its `float_shape`."""
+        leading = self.leading_shape(scaled)
+        return tuple(
+            _as_floats(each, value, leading) for each, value in zip(self.each, scaled, strict=True)
+        )
+
+
+def _as_floats(each: Input, value: Tensor, leading: tuple[int, ...]) -> Tensor:
+    if each.categorical:
+        return one_hot(value.reshape((*leading, each.field.size)), each.field.choices)
+    if each.layout in ("hwc", "nhwc"):
+        value = value.movedim(-1, -3)
+    return value.reshape((*leading, *each.float_shape))
+
+
+def _layout(field: Leaf, chosen: str) -> Literal["hw", "hwc", "chw", "nhwc", "nchw"] | None:
+    shape = field.shape
+    if not isinstance(field.space, Box) or chosen == "flat" or len(shape) not in (2, 3, 4):
+        return None
+    if len(shape) == 2:
+        return "hw" if min(shape) >= SMALLEST_GREY_IMAGE else None
+    first, middle, last = shape[-3:]
+    # Height and width are the two sides that are equal, or else the two that are larger.
+    guess_last = first == middle or (middle != last and last < first)
+    if chosen == "hwc" or (chosen == "auto" and guess_last):
+        return "hwc" if len(shape) == 3 else "nhwc"
+    return "chw" if len(shape) == 3 else "nchw"

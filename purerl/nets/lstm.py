@@ -1,0 +1,155 @@
+"""An LSTM that clears at episode starts, skips holes, and works under `vmap` and the compiler.
+
+Tracing a loop over time would put every step in the graph, and compiling would take minutes. So
+the two loops, forwards and backwards, are operators of their own, and the gradient is written out.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class History(NamedTuple):
+    """How the steps of a `[time, sequence]` batch follow one another."""
+
+    start: Tensor
+    advance: Tensor
+
+
+class LSTM(nn.Module):
+    """Its memory is the hidden and the cell state, side by side: `[..., 2 * width]`."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.width = width
+        # The gates in order: input, forget, output, candidate.
+        self.from_input = nn.Linear(inputs, 4 * width)
+        self.from_hidden = nn.Parameter(nn.init.orthogonal_(torch.empty(4 * width, width)))
+        nn.init.xavier_uniform_(self.from_input.weight)
+        nn.init.zeros_(self.from_input.bias)
+        nn.init.ones_(self.from_input.bias[width : 2 * width])
+
+    def forward(self, inputs: Tensor, memory: Tensor | None, history: History | None) -> Tensor:
+        """The memory after each step. With no history, each entry takes one step of its own."""
+        drive = self.from_input(inputs)
+        if memory is None:
+            leading = drive.shape[:-1] if history is None else drive.shape[1:-1]
+            memory = drive.new_zeros((*leading, 2 * self.width))
+        if history is None:
+            return step(drive, self.from_hidden, memory)
+        keep, advance = ((flag[..., None]).to(drive.dtype) for flag in (~history.start, history.advance))
+        return Unroll.apply(drive, self.from_hidden, memory, keep, advance)  # type: ignore[no-any-return]
+
+
+def _gates(drive: Tensor, weight: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    width = hidden.shape[-1]
+    total = drive + hidden @ weight.mT
+    gates = total[..., : 3 * width].sigmoid()
+    write, forget, read = (gates[..., k * width : (k + 1) * width] for k in range(3))
+    return write, forget, read, total[..., 3 * width :].tanh()
+
+
+def step(drive: Tensor, weight: Tensor, memory: Tensor) -> Tensor:
+    width = weight.shape[-1]
+    write, forget, read, candidate = _gates(drive, weight, memory[..., :width])
+    cell = forget * memory[..., width:] + write * candidate
+    return torch.cat([read * cell.tanh(), cell], -1)
+
+
+def _forwards(drive: Tensor, weight: Tensor, memory: Tensor, keep: Tensor, advance: Tensor) -> Tensor:
+    memories = []
+    for now, kept, moves in zip(*(x.unbind(-3) for x in (drive, keep, advance)), strict=True):
+        memory = torch.lerp(memory, step(now, weight, memory * kept), moves)
+        memories.append(memory)
+    return torch.stack(memories, -3)
+
+
+def _backwards(
+    incoming: Tensor, weight: Tensor, slopes: Tensor, keep: Tensor, advance: Tensor
+) -> tuple[Tensor, Tensor]:
+    width = weight.shape[-1]
+    carried = torch.zeros_like(incoming.select(-3, 0))
+    drive_gradients = []
+    columns = (incoming, *slopes.split([4 * width, width, width], -1), keep, advance)
+    steps = list(zip(*(column.unbind(-3) for column in columns), strict=True))
+    for arriving, gate_slopes, cell_slope, forget, kept, moves in reversed(steps):
+        total = arriving + carried
+        hidden, cell = (total * moves).chunk(2, -1)
+        cell = torch.addcmul(cell, hidden, cell_slope)
+        drive_gradients.append(torch.cat([cell, cell, hidden, cell], -1) * gate_slopes)
+        before = torch.cat([drive_gradients[-1] @ weight, cell * forget], -1) * kept
+        carried = torch.lerp(total, before, moves)
+    return torch.stack(drive_gradients[::-1], -3), carried
+
+
+def _operator(loop: Callable[..., Any], returns: str, shapes: Callable[..., Any]) -> Any:
+    """Register a loop, which accepts any leading axes, as one opaque operator."""
+    name = f"lstm{loop.__name__}"
+    schema = f"(Tensor a, Tensor b, Tensor c, Tensor d, Tensor e) -> {returns}"
+    torch.library.define(f"purerl::{name}", schema)
+    _LIBRARY.impl(name, loop, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, shapes, "Meta")
+    operator = getattr(torch.ops.purerl, name).default
+
+    def batched(info: Any, axes: tuple[int | None, ...], *tensors: Tensor) -> tuple[Any, Any]:
+        result = operator(
+            *(
+                tensor.expand(info.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+                for tensor, axis in zip(tensors, axes, strict=True)
+            )
+        )
+        return result, ((0, 0) if isinstance(result, tuple) else 0)
+
+    torch.library.register_vmap(f"purerl::{name}", batched)
+    return operator
+
+
+_LIBRARY = torch.library.Library("purerl", "FRAGMENT")
+_run_forwards = _operator(
+    _forwards, "Tensor", lambda drive, _, memory, *__: drive.new_empty(*drive.shape[:-1], memory.shape[-1])
+)
+_run_backwards = _operator(
+    _backwards,
+    "(Tensor, Tensor)",
+    lambda incoming, weight, *_: (
+        incoming.new_empty(*incoming.shape[:-1], weight.shape[-2]),
+        incoming.new_empty(incoming.select(-3, 0).shape),
+    ),
+)
+
+
+class Unroll(torch.autograd.Function):
+    """`step` along axis 0. drive: `[T, B, 4H]`; memory: `[B, 2H]`; keep, advance: `[T, B, 1]`."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(drive: Tensor, weight: Tensor, memory: Tensor, keep: Tensor, advance: Tensor) -> Tensor:
+        return _run_forwards(drive, weight, memory, keep, advance)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        context.save_for_backward(*inputs, output)
+
+    @staticmethod
+    def backward(context: Any, incoming: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        drive, weight, first, keep, advance, memories = (t.detach() for t in context.saved_tensors)
+        # Every step's local derivatives at once, which leaves the loop only the chain rule.
+        hidden, cell = (torch.cat([first[None], memories[:-1]]) * keep).chunk(2, -1)
+        write, forget, read, candidate = _gates(drive, weight, hidden)
+        output = (forget * cell + write * candidate).tanh()
+        slopes = [
+            candidate * write * (1 - write),
+            cell * forget * (1 - forget),
+            output * read * (1 - read),
+            write * (1 - candidate.square()),
+            read * (1 - output.square()),
+            forget,
+        ]
+        drive_gradient, first_gradient = _run_backwards(
+            incoming.detach(), weight, torch.cat(slopes, -1), keep, advance
+        )
+        weight_gradient = drive_gradient.flatten(0, 1).mT @ hidden.flatten(0, 1)
+        return drive_gradient, weight_gradient, first_gradient, None, None

@@ -1,0 +1,118 @@
+"""A trained policy, which needs neither its environment nor a compiler."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from purerl.algos.agent import Agent
+from purerl.core.actions import environment_action
+from purerl.core.errors import PurerlError, suggestion
+from purerl.core.noise import Noise, action_noise
+from purerl.core.spaces import Array
+from purerl.core.spec import MASK_KEY, Spec, stored_dtype
+from purerl.core.state import Memory, Observation, State
+from purerl.core.trees import Params, tree_map
+from purerl.runs.checkpoints import Checkpoints, Which, fill_from, policy_part
+from purerl.runs.files import read_file
+from purerl.runs.folder import RunFolder
+from purerl.runs.reading import read_experiment
+
+
+class Policy:
+    """Its memory is one float32 vector: pass `None` at an episode's start, then what `act` returned."""
+
+    def __init__(self, agent: Agent, state: State, numbers: Mapping[str, float]) -> None:
+        self.agent, self.spec = agent, agent.spec
+        self.state = tree_map(lambda leaf: leaf.to("cpu", copy=True), policy_part(state))
+        self.numbers = {name: torch.tensor(value) for name, value in numbers.items() if name != "warming_up"}
+        self.generator = np.random.default_rng()
+        """Where sampled actions come from. Replace it to make them repeatable."""
+
+    @property
+    def params(self) -> Params:
+        """The pytree of tensors by network, frozen ones included."""
+        frozen = self.state.frozen
+        return {name: own | frozen[name] if name in frozen else own for name, own in self.state.params.items()}
+
+    def act(
+        self, observation: Any, memory: Array | None = None, mask: Any = None, deterministic: bool = True
+    ) -> tuple[Any, Array | None]:
+        """An action that the environment accepts, for one raw observation; and the next memory."""
+        noise = None if deterministic else sample_noise(self.spec, 1, self.generator)
+        with torch.inference_mode():
+            parts, after = self.act_on_batch(*self._batch_of_one(observation, memory, mask), noise)
+        flat = np.concatenate([after[name][0].numpy() for name in self.agent.nets.memory_widths]) if after else None
+        return self.spec.split_actions([part.numpy() for part in parts])[0], flat
+
+    def value(self, observation: Any, memory: Array | None = None, mask: Any = None) -> float:
+        """The task's value in its own units. `memory` is the one that `act` would be given."""
+        with torch.inference_mode():
+            return float(self.agent.value(self.state, *self._batch_of_one(observation, memory, mask)))
+
+    def act_on_batch(
+        self, observation: Observation, mask: Tensor | None, memory: Memory, noise: Noise | None
+    ) -> tuple[tuple[Tensor, ...], Memory]:
+        action, memory = self.agent.act(self.state, observation, mask, memory, noise, self.numbers)
+        return environment_action(self.spec, action), memory
+
+    def _batch_of_one(self, observation: Any, memory: Array | None, mask: Any) -> tuple[Observation, Tensor | None, Memory]:
+        fields = []
+        for field in self.spec.fields:
+            try:
+                value = np.array(field.pick(observation), stored_dtype(field))
+            except (KeyError, IndexError, TypeError, ValueError):
+                value = None
+            if value is None or value.shape != field.shape:
+                raise PurerlError(
+                    f"{field.name('observation')} must have shape {field.shape}. Give one observation, "
+                    "as the environment returns it."
+                )
+            fields.append(torch.from_numpy(value[None]))
+        if mask is None and self.spec.mask_source == "observation":
+            mask = observation[MASK_KEY]
+        return tuple(fields), self._mask(mask), self._memory(memory)
+
+    def _mask(self, mask: Any) -> Tensor | None:
+        return None if mask is None else torch.from_numpy(self.spec.flatten_mask(mask).astype(bool)[None])
+
+    def _memory(self, memory: Array | None) -> Memory:
+        widths = self.agent.nets.memory_widths
+        if memory is None or not widths:
+            return self.agent.nets.new_memory(1)
+        pieces = torch.from_numpy(np.array(memory, np.float32)).reshape(1, -1).split(list(widths.values()), -1)
+        return dict(zip(widths, pieces, strict=True))
+
+
+def sample_noise(spec: Spec, count: int, generator: np.random.Generator) -> Noise:
+    noise = {}
+    for name, draw in action_noise(spec, count).items():
+        noise[name] = torch.empty(draw.shape)
+        draw.fill(noise[name].numpy(), generator)
+    return noise
+
+
+def saved_team(saved: Mapping[str, Any], team: str | None) -> dict[str, Any]:
+    teams = saved["teams"]
+    if team is None and len(teams) > 1:
+        raise PurerlError(f"This run trained the teams {' and '.join(teams)}. Say which, with team.")
+    if team is not None and team not in teams:
+        raise PurerlError(f"This run has no team {team}. {suggestion(team, teams)}")
+    return dict(teams[next(iter(teams)) if team is None else team])
+
+
+def load_policy(
+    run_dir: str | os.PathLike[str], which: Which = "last", team: str | None = None, changes: Mapping[str, Any] | None = None
+) -> Policy:
+    folder = RunFolder(run_dir)
+    experiment = read_experiment(folder, changes or {})
+    path = Checkpoints(folder).choose(which)
+    saved = read_file(path)
+    own = saved_team(saved, team)
+    agent = experiment.agent(Spec.from_data(own["spec"]))
+    state = policy_part(agent.init(seed=0, slots=1))
+    fill_from(state, own["state"], path)
+    return Policy(agent, state, saved["numbers"])

@@ -1,0 +1,75 @@
+"""Reading a finished rollout on the host: its episodes, and anything in it that is not a number."""
+
+import math
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from purerl.core.errors import PurerlError
+from purerl.core.spec import Spec
+from purerl.core.state import Batch
+
+RECENT_EPISODES = 100
+
+
+class Episodes:
+    """The raw returns and lengths of training episodes."""
+
+    def __init__(self, slots: int) -> None:
+        self.open = np.zeros((2, slots))
+        """The return and length so far of each slot's episode."""
+        self.sums: dict[str, float] = {}
+        self.counts: dict[str, int] = {}
+        self.recent: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self.recent_return: float | None = None
+
+    def add(self, rollout: Batch, final_infos: list[dict[str, float]]) -> None:
+        data: Any = rollout
+        running = np.array([data.reward * data.valid, data.valid], np.float64).cumsum(1)
+        ticks, slots = ((data.terminated | data.truncated) & data.valid).nonzero()
+        for slot, (reward, steps) in zip(slots.tolist(), running[:, ticks, slots].T.tolist(), strict=True):
+            self.recent.append(float(self.open[0, slot]) + reward)
+            self._count("episode/return", self.recent[-1])
+            self._count("episode/length", float(self.open[1, slot]) + steps)
+            self.open[0, slot], self.open[1, slot] = -reward, -steps
+        self.open += running[:, -1]
+        if len(slots):
+            self.recent_return = sum(self.recent) / len(self.recent)
+        for info in final_infos:
+            for name, value in info.items():
+                if math.isfinite(value):
+                    self._count(f"info/{name}", value)
+        final_infos.clear()
+
+    def take_metrics(self) -> dict[str, float]:
+        """Means over the episodes that ended since the last call."""
+        metrics = {name: total / self.counts[name] for name, total in self.sums.items()}
+        metrics["episode/count"] = self.counts.get("episode/return", 0)
+        self.sums, self.counts = {}, {}
+        return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self) | {"recent": list(self.recent)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.open, self.sums, self.counts = saved["open"], saved["sums"], saved["counts"]
+        self.recent.extend(saved["recent"])
+        self.recent_return = saved["recent_return"]
+
+    def _count(self, name: str, value: float) -> None:
+        self.sums[name] = self.sums.get(name, 0.0) + value
+        self.counts[name] = self.counts.get(name, 0) + 1
+
+
+def require_finite(spec: Spec, rollout: Batch, env_steps: int) -> None:
+    """`env_steps` is the count before this rollout."""
+    data: Any = rollout
+    arrays = (data.reward, *data.next_observation, *data.observation)
+    if all(array.dtype.kind != "f" or np.isfinite(array).all() for array in arrays):
+        return
+    names = ["reward", *(field.name("observation") for field in 2 * spec.fields)]
+    faults = [(*np.argwhere(bad)[0][:2].tolist(), k) for k, a in enumerate(arrays) if (bad := ~np.isfinite(a)).any()]
+    tick, slot, index = min(faults)
+    step = env_steps + int(data.valid[:tick].sum()) + slot + 1
+    raise PurerlError(f"Environment {slot} returned NaN or infinity in {names[index]} at step {step}.")

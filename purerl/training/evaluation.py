@@ -1,0 +1,130 @@
+"""Playing whole episodes with a policy, for a score, a recording or a picture."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from purerl.core.actions import environment_action, uniform_action
+from purerl.core.noise import random_stream
+from purerl.core.spaces import Array
+from purerl.core.spec import Spec
+from purerl.core.trees import tree_map
+from purerl.envs.matches import Matches, Rival
+from purerl.envs.source import Board, Outcomes, Source
+from purerl.envs.task import Task
+from purerl.runs.policy import Policy, sample_noise
+from purerl.training.lockstep import select
+
+MOST_COPIES = 32
+Watcher = Callable[[Source, Board, Array], None]
+"""Called after each tick with the source, the board as it was acted on, and which slots still count."""
+
+
+@dataclass
+class Evaluation:
+    returns: list[float] = field(default_factory=list)
+    cut_off: int = 0
+    results: list[tuple[str, int]] = field(default_factory=list)
+    """Against an opponent: each game's seat, and 1, 0 or -1 for a win, draw or loss."""
+
+    def summary(self) -> dict[str, Any]:
+        summary: dict[str, Any] = {
+            "return_mean": float(np.mean(self.returns)),
+            "return_std": float(np.std(self.returns)),
+            "episodes": len(self.returns),
+            "cut_off": self.cut_off,
+        }
+        for seat, result in self.results:
+            counts = summary.setdefault("seats", {}).setdefault(seat, {"wins": 0, "draws": 0, "losses": 0})
+            counts[("losses", "draws", "wins")[result + 1]] += 1
+        return summary
+
+
+class Player:
+    """Fills in a board's actions, with a policy or uniformly at random."""
+
+    def __init__(self, spec: Spec, slots: int, policy: Policy | None, deterministic: bool, generator: np.random.Generator) -> None:
+        self.spec, self.policy, self.deterministic, self.generator = spec, policy, deterministic, generator
+        self.board = Board.empty(spec, slots)
+        self._tensors = tree_map(torch.from_numpy, self.board)
+        memory = policy.agent.nets.new_memory(slots) if policy else {}
+        self._memory = {name: value for name, value in memory.items() if name != "critic"}
+
+    @torch.inference_mode()
+    def act(self) -> None:
+        board = self._tensors
+        noise = None if self.policy and self.deterministic else sample_noise(self.spec, len(board.start), self.generator)
+        if self.policy is None:
+            parts = environment_action(self.spec, uniform_action(self.spec, noise or {}, board.mask))
+        else:
+            memory = select(board.start, tree_map(torch.zeros_like, self._memory), self._memory)
+            parts, after = self.policy.act_on_batch(board.observation, board.mask, memory, noise)
+            self._memory = select(board.acting, after, self._memory)
+        for array, part in zip(self.board.action, parts, strict=True):
+            array[self.board.acting] = part.numpy()[self.board.acting]
+
+
+def play_episodes(
+    task: Task,
+    team: str,
+    policy: Policy | None,
+    episodes: int,
+    *,
+    seed: int,
+    max_steps: int,
+    deterministic: bool = True,
+    opponent: Policy | None = None,
+    watch: Watcher | None = None,
+    **env_arguments: Any,
+) -> Evaluation:
+    """Copies play in rounds, one episode each. Taking episodes as they end would favour short ones.
+
+    `None` for a policy is a random player. A watcher sees one copy at a time.
+    """
+    own, generator = task.teams[team], random_stream(seed, "evaluation")
+    most = 1 if watch else MOST_COPIES if task.is_light else task.copies
+    copies = task.copies if task.kind == "vector" else math.ceil(episodes / math.ceil(episodes / most))
+    player = Player(own.spec, copies * own.seats, policy, deterministic, generator)
+    rival = None
+    if own.rival:
+        other = Player(task.teams[own.rival].spec, copies * len(own.seatings[0].theirs), opponent, deterministic, generator)
+        rival = Rival(other.spec, other.board, other.act)
+
+    evaluation, first_seed = Evaluation(), int(generator.integers(2**31))
+    outcomes = Outcomes.empty(own.spec, 1, copies * own.seats)
+    with contextlib.closing(task.open(team, player.board, outcomes, rival, **env_arguments)) as source:
+        for played in range(0, episodes, copies):
+            source.reset(first_seed + played)
+            _play_round(source, player, np.arange(copies) < episodes - played, max_steps, watch, evaluation)
+    return evaluation
+
+
+def _play_round(source: Source, player: Player, live: Array, max_steps: int, watch: Watcher | None, evaluation: Evaluation) -> None:
+    outcomes, wanted = source.outcomes, int(live.sum())
+    seats = outcomes.valid.size // len(live)
+    returns = np.zeros(len(live))
+    for _ in range(max_steps):
+        player.act()
+        before = tree_map(np.copy, source.board) if watch else source.board
+        outcomes.clear()
+        source.step(0)
+        source.final_infos.clear()
+        if watch:
+            watch(source, before, live.repeat(seats))
+        returns += live * (outcomes.reward * outcomes.valid).reshape(-1, seats).mean(1)
+        if isinstance(source, Matches):
+            for result in source.take_results():
+                if live[result.copy]:
+                    live[result.copy], returns[result.copy] = False, result.ours
+                    evaluation.results += [(result.seat, result.sign)] if source.rival else []
+        else:
+            live &= ~(outcomes.terminated[0] | outcomes.truncated[0])
+        if not live.any():
+            break
+    evaluation.returns += returns[:wanted].tolist()
+    evaluation.cut_off += int(live.sum())

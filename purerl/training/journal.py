@@ -1,0 +1,208 @@
+"""All that a run writes to its folder: metrics, evaluations, checkpoints and the summary."""
+
+import contextlib
+import errno
+import secrets
+import shlex
+import time
+import traceback
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from purerl.config import Experiment
+from purerl.core.errors import PurerlError, first_line
+from purerl.runs.checkpoints import Checkpoints
+from purerl.runs.files import read_file, write_file
+from purerl.runs.folder import RunFolder
+from purerl.runs.wandb_mirror import WandbMirror
+from purerl.training.evaluation import play_episodes
+from purerl.training.member import Member
+from purerl.training.progress import Listener
+
+EVALUATIONS_PER_RUN = 5
+PACKAGES = ("purerl", "torch", "numpy", "gymnasium")
+
+
+def resume_command(folder: RunFolder) -> str:
+    return f"purerl resume {shlex.quote(str(folder.path))}"
+
+
+def versions() -> dict[str, str]:
+    return {name: version(name) for name in PACKAGES}
+
+
+class Journal:
+    """Until a run has ended its summary says `interrupted`, which is what a kill would make it."""
+
+    def __init__(self, experiment: Experiment, folder: RunFolder, listener: Listener) -> None:
+        self.experiment, self.folder, self.listener = experiment, folder, listener
+        self.checkpoints = Checkpoints(folder)
+        self.name = str(folder.path)
+        self.error: Exception | None = None
+        self.ended = False
+        self.mirror: WandbMirror | None = None
+        self.summary: dict[str, Any] = {"env_steps": 0, "compiled": False, "seconds": 0.0} | folder.read_summary()
+        self.summary |= {"status": "interrupted", "eval_return": None, "error": None}
+        self.summary.setdefault("run_id", secrets.token_hex(8))
+        self._saved_steps = self._logged_steps = self._seen_steps = 0
+        self._evaluated: tuple[int, float] | None = None
+        self._best = -np.inf
+        self._clock = self._saved_at = self._logged_at = time.perf_counter()
+
+    def open(self) -> None:
+        self.folder.write_config(self.experiment.to_data() | {"run_dir": self.name})
+        self.folder.write_summary(self.summary)
+        if (wandb := self.experiment.wandb).mode != "disabled":
+            self.mirror = WandbMirror(
+                **wandb.model_dump(), run_id=self.summary["run_id"], folder=self.folder.path,
+                config=self.experiment.to_data(), notify=self.listener.note,
+            )
+
+    def start(self, member: Member, runtime: dict[str, Any], compile_seconds: float) -> None:
+        """Begin the member, or bring it back from the newest checkpoint."""
+        self.runtime = runtime
+        if paths := self.checkpoints.all():
+            saved = read_file(paths[-1])
+            if not member.restore(saved, paths[-1], self.checkpoints):
+                self.listener.note("The environments' state could not be restored, so their open episodes restart.")
+            if changes := [f"{k} was {v}, now {runtime.get(k)}" for k, v in saved["runtime"].items() if runtime.get(k) != v]:
+                self.listener.note(f"Rounding may differ from an unbroken run: {'; '.join(changes)}.")
+            if member.env_steps < self.experiment.total_steps and not member.numbers(member.team)["lr"]:
+                self.listener.note(
+                    "The learning rate's schedule has already reached zero, and stays there. To train on, "
+                    f"start a new run with init_from={self.name}."
+                )
+            self._evaluated, self._logged_steps = saved["evaluated"], saved["logged_steps"]
+            self.summary["seconds"] = saved["seconds"]
+            if self.checkpoints.best.is_file():
+                self._best = read_file(self.checkpoints.best)["eval_return"]
+        else:
+            member.begin()
+        self.folder.rewind_metrics(member.env_steps)
+        self._saved_steps = self._seen_steps = self._speed_steps = member.env_steps
+        layouts = {k: v for agent in member.plan.agents.values() for k, v in agent.nets.inputs.layouts().items()}
+        self.summary |= runtime | {"compile_seconds": compile_seconds, "image_layouts": layouts}
+        self._write_summary(member)
+        self._clock = self._saved_at = self._logged_at = time.perf_counter()
+        self.listener.advance(self.name, member.env_steps, None)
+
+    def after_iteration(self, member: Member) -> None:
+        experiment, before, steps = self.experiment, self._seen_steps, member.env_steps
+        self._seen_steps = steps
+        self.listener.advance(self.name, steps, member.episodes[member.team].recent_return)
+        if steps >= experiment.total_steps:
+            return  # `finish` does the rest.
+
+        def crossed(every: int | None) -> bool:
+            return every is not None and steps // every > before // every
+
+        every = experiment.eval.every or -(-experiment.total_steps // EVALUATIONS_PER_RUN)
+        # An environment that the user lent is in the middle of training's episodes.
+        evaluate = crossed(every) and bool(experiment.eval.episodes) and not member.plan.task.borrowed
+        if evaluate or crossed(experiment.log.every):
+            self._log(member, evaluate)
+        seconds = experiment.checkpoint.seconds
+        if crossed(experiment.checkpoint.every) or (seconds and time.perf_counter() - self._saved_at > seconds):
+            self._save(member)
+
+    def finish(self, member: Member, *, evaluate: bool) -> None:
+        """End at `total_steps`, or earlier with a checkpoint to go on from."""
+        done = member.env_steps >= self.experiment.total_steps
+        scored = self._evaluated is not None and self._evaluated[0] == member.env_steps
+        if evaluate and not scored and (self.experiment.eval.episodes or self._logged_steps < member.env_steps):
+            if member.env_steps > self._saved_steps and self.experiment.eval.episodes:
+                self._save(member)  # An evaluation that fails must not cost the training.
+            self.folder.rewind_metrics(member.env_steps - (self._logged_steps == member.env_steps))
+            self._log(member, bool(self.experiment.eval.episodes))
+        self._save(member)
+        if self._evaluated and self._evaluated[0] == member.env_steps:
+            self.summary["eval_return"] = self._evaluated[1]
+        self.summary["status"] = "finished" if done else "interrupted"
+        self._write_summary(member)
+        if self.mirror:  # The checkpoint would also upload the optimiser and the environments.
+            write_file(self.checkpoints.policy, member.policies_as_data())
+        self._end(self.checkpoints.policy)
+
+    def fail(self, error: Exception) -> None:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            error = PurerlError(
+                f"The disk is full ({error.strerror}). The last checkpoint is intact. "
+                f"Make room, and then run: {resume_command(self.folder)}"
+            )
+        self.error = error
+        reason = " ".join(str(error).split()) if isinstance(error, PurerlError) else first_line(error)
+        self.summary |= {"status": "failed", "error": reason, "eval_return": None}
+        with contextlib.suppress(OSError):
+            self.folder.write_summary(self.summary)
+            if not isinstance(error, PurerlError):
+                (self.folder.path / "error.txt").write_text("".join(traceback.format_exception(error)), "utf-8")
+        self._end()
+
+    def close(self) -> None:
+        if self.mirror:
+            self.mirror.wait()
+
+    def _end(self, policy: Path | None = None) -> None:
+        self.ended = True
+        if self.mirror:
+            self.mirror.finish(self.summary, policy, failed=self.error is not None)
+        self.listener.end(self.name, self.summary["status"])
+
+    def _log(self, member: Member, evaluate: bool) -> None:
+        now = time.perf_counter()
+        row = {
+            "env_steps": member.env_steps,
+            "seconds": self._seconds(),
+            "steps_per_second": (member.env_steps - self._speed_steps) / (now - self._logged_at),
+        }
+        row |= member.take_metrics() | (self._evaluate(member) if evaluate else {})
+        self.folder.append_metrics(row)
+        if self.mirror:
+            self.mirror.log(row)
+        self._logged_steps = self._speed_steps = member.env_steps
+        self._logged_at = time.perf_counter()
+
+    def _evaluate(self, member: Member) -> dict[str, float]:
+        member.require_finite_weights()
+        settings, results = self.experiment.eval, {}
+        for team in member.learners:
+            results[team] = play_episodes(
+                member.plan.task, team, member.policy(team), settings.episodes,
+                seed=self.experiment.seed, max_steps=settings.max_steps, deterministic=settings.deterministic,
+            )
+        returns = [value for result in results.values() for value in result.returns]
+        score = float(np.mean(returns))
+        if not np.isfinite(score):
+            raise PurerlError(f"The environment returned a NaN or infinite reward in the evaluation at step {member.env_steps}.")
+        self._evaluated = member.env_steps, score
+        if score >= self._best:
+            write_file(self.checkpoints.best, member.policies_as_data() | {"eval_return": score})
+            self._best = score
+        by_team = {f"{team}/eval/return": float(np.mean(r.returns)) for team, r in results.items() if len(results) > 1}
+        cut_off = sum(result.cut_off for result in results.values())
+        return {"eval/return": score, "eval/return_std": float(np.std(returns)), "eval/cut_off": cut_off} | by_team
+
+    def _save(self, member: Member) -> None:
+        member.require_finite_weights()
+        own = {"runtime": self.runtime, "evaluated": self._evaluated, "logged_steps": self._logged_steps, "seconds": self._seconds()}
+        self.checkpoints.save(member.env_steps, member.save(self.checkpoints) | own, self.experiment.checkpoint.keep)
+        self._write_summary(member)
+        self._saved_at, self._saved_steps = time.perf_counter(), member.env_steps
+
+    def _seconds(self) -> float:
+        """Of training and evaluation, over all of the run's processes."""
+        now = time.perf_counter()
+        self.summary["seconds"] += now - self._clock
+        self._clock = now
+        return float(self.summary["seconds"])
+
+    def _write_summary(self, member: Member) -> None:
+        self.summary |= {
+            "env_steps": member.env_steps,
+            "train_return": member.episodes[member.team].recent_return,
+            "best_eval_return": self._best if np.isfinite(self._best) else None,
+        }
+        self.folder.write_summary(self.summary)

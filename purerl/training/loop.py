@@ -1,0 +1,165 @@
+"""The one training loop. A run is a population of one."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from typing import Any
+
+import torch
+
+from purerl.core.errors import PurerlError
+from purerl.envs.source import require_legal_actions
+from purerl.runs.folder import RunFolder
+from purerl.training.compiler import compile_kernels
+from purerl.training.journal import Journal, resume_command, versions
+from purerl.training.learner import Learner
+from purerl.training.lockstep import Lockstep
+from purerl.training.member import Member
+from purerl.training.plan import Plan
+from purerl.training.progress import Listener
+from purerl.training.signals import StopRequest
+
+NOBODY = -1
+Seat = tuple[Plan, RunFolder] | None
+"""A trial and its claimed folder. An empty seat keeps a population's size, and so its rounding."""
+
+
+class Population:
+    """Members with the same shapes, stepped by the same kernels. One that fails leaves the rest be.
+
+    `busy[0]` names the seat whose own code is running, so that whoever shares that memory can tell
+    which member killed the process.
+    """
+
+    def __init__(self, seats: Sequence[Seat], listener: Listener, threads: int, busy: MutableSequence[int] | Any = None) -> None:
+        self.listener, self.threads, self.size = listener, threads, len(seats)
+        self.busy = [NOBODY] if busy is None else busy
+        self.plans = {index: seat[0] for index, seat in enumerate(seats) if seat}
+        self.journals = {index: Journal(seat[0].experiment, seat[1], listener) for index, seat in enumerate(seats) if seat}
+        self.live: dict[int, Member] = {}
+
+    def train(self, stop: StopRequest) -> None:
+        """Each journal ends with its run's summary and, if it failed, the error."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(self.threads)
+            for journal in self.journals.values():
+                stack.callback(journal.close)
+                journal.open()
+            stack.callback(lambda: [member.close() for member in self.live.values()])
+            try:
+                self._start()
+                with stop:
+                    self._loop(stop)
+            except Exception as error:  # In code that all members share.
+                for journal in self.journals.values():
+                    if not journal.ended:
+                        journal.fail(error)
+
+    def _loop(self, stop: StopRequest) -> None:
+        deadline = {seat: time.monotonic() + (plan.experiment.max_seconds or float("inf")) for seat, plan in self.plans.items()}
+
+        def finish_if_due(member: Member) -> None:
+            journal = self.journals[member.seat]
+            done = member.env_steps >= member.experiment.total_steps
+            if done or stop.signal or time.monotonic() > deadline[member.seat]:
+                journal.finish(member, evaluate=done or not stop.signal)
+                self.live.pop(member.seat).close()
+
+        while self._each(finish_if_due):
+            self._each(Member.before_rollout)
+            for team, learner in self.learners.items():
+                if any(member.team == team for member in self.live.values()):
+                    with learner.pausing([seat for seat, member in self.live.items() if member.team != team]):
+                        self._collect(team, learner)
+                        self._learn(team, learner)
+            self._each(lambda member: self.journals[member.seat].after_iteration(member))
+
+    def _collect(self, team: str, learner: Learner) -> None:
+        collector, spec = learner.collector, learner.agent.spec
+        collector.noise.upload()
+        if collector.env is not None:
+            for _ in range(collector.time):
+                collector.kernel.run()
+            collector.board.download()
+            collector.outcomes.download()
+        else:
+
+            def step(member: Member) -> None:
+                source = member.source
+                assert source is not None
+                if spec.masked:
+                    require_legal_actions(spec, source.board.mask, source.board.acting, member.env_steps + t * learner.slots)
+                source.step(t)
+
+            for t in range(collector.time):  # noqa: B007
+                collector.tick()
+                self._each(step, team)
+            collector.board.upload()
+            collector.outcomes.upload()
+        collector.decisions.download()
+        self._each(Member.after_rollout, team)
+
+    def _learn(self, team: str, learner: Learner) -> None:
+        members = {seat: member for seat, member in self.live.items() if member.team == team}
+        generators = {seat: member.streams["updates"] for seat, member in members.items()}
+        learner.learn(generators, {seat: member.team_steps[team] for seat, member in members.items()})
+        for seat, member in members.items():
+            if metric := learner.diverged_metric(seat):
+                self._fail(seat, member.divergence(metric))
+
+    def _each(self, action: Callable[[Member], None], team: str | None = None) -> bool:
+        """Do something for each live member, or each whose `team` is learning. Returns whether any is left."""
+        for seat, member in [*self.live.items()]:
+            if team is None or member.team == team:
+                self.busy[0] = seat
+                try:
+                    action(member)
+                except Exception as error:
+                    self._fail(seat, error)
+        self.busy[0] = NOBODY
+        return bool(self.live)
+
+    def _fail(self, seat: int, error: Exception) -> None:
+        self.journals[seat].fail(error)
+        if member := self.live.pop(seat, None):
+            with contextlib.suppress(Exception):  # The first error is the one to tell.
+                member.close()
+
+    def _start(self) -> None:
+        plan = next(iter(self.plans.values()))
+        experiment = plan.experiment
+        obstacle = next(filter(None, (agent.nets.vmap_obstacle for agent in plan.agents.values())), None)
+        lockstep = Lockstep(self.size, torch.device(experiment.device), vmap=obstacle is None)
+        self.learners = {
+            team: Learner.of(agent)(lockstep, agent, plan.slots[team], experiment.numbers_at(0.0, 0), plan.demos[team], plan.task.tensor_env)
+            for team, agent in plan.agents.items()
+        }
+        self.live = {seat: Member(own, seat, self.learners) for seat, own in self.plans.items()}
+        for note in plan.notes():
+            self.listener.note(note)
+
+        began = time.perf_counter()
+        compiled = experiment.compile is not False and self._compile(plan, obstacle)
+        seconds = time.perf_counter() - began
+        runtime = {
+            "compiled": compiled,
+            "threads": self.threads,
+            "population": self.size,
+            "device": experiment.device,
+            "backend": "tensor" if plan.task.tensor_env else "gymnasium",
+            "versions": versions(),
+        }
+        self._each(lambda member: self.journals[member.seat].start(member, runtime, seconds))
+        self.listener.phase("training")
+
+    def _compile(self, plan: Plan, obstacle: str | None) -> bool:
+        kernels = [kernel for learner in self.learners.values() for kernel in learner.kernels]
+        kernels += [side.collector.kernel for member in self.live.values() for side in member.sides.values()]
+        description = None if plan.has_user_code else plan.description
+        reason = obstacle or compile_kernels(kernels, description, self.threads, lambda: self.listener.phase("compiling"))
+        if reason and plan.experiment.compile is True:
+            raise PurerlError(f"compile=true, but {reason}. Use compile=auto or compile=false to train eagerly.")
+        if reason:
+            self.listener.note(f"Training eagerly, as {reason}.")
+        return reason is None

@@ -1,0 +1,195 @@
+"""One run inside a population: its own environments, random streams and counters, and their checkpoint."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from purerl.core.errors import PurerlError
+from purerl.core.noise import random_stream
+from purerl.core.schedules import Timeline
+from purerl.core.spec import Spec
+from purerl.core.state import State
+from purerl.core.trees import tree_index, tree_leaves
+from purerl.envs.matches import Matches
+from purerl.envs.source import Source, require_legal_actions
+from purerl.runs.checkpoints import Checkpoints, fill_from, policy_part, to_arrays
+from purerl.runs.policy import Policy
+from purerl.training.episodes import Episodes, require_finite
+from purerl.training.learner import Learner
+from purerl.training.lockstep import assign
+from purerl.training.plan import Plan
+from purerl.training.selfplay import Side
+
+PURPOSES = ("resets", "actions", "updates", "opponents")
+
+
+class Member:
+    def __init__(self, plan: Plan, seat: int, learners: dict[str, Learner]) -> None:
+        self.plan, self.seat, self.learners = plan, seat, learners
+        self.experiment = experiment = plan.experiment
+        self.streams = {purpose: random_stream(experiment.seed, purpose) for purpose in PURPOSES}
+        self.timeline = Timeline(experiment.total_steps)
+        self.env_steps = 0
+        self.team_steps = dict.fromkeys(learners, 0)
+        self.team = next(iter(learners))
+        """The team that is learning."""
+        self.episodes = {team: Episodes(learner.slots) for team, learner in learners.items()}
+        self.source: Source | None = None
+        play = experiment.self_play
+        self.sides = {team: Side(play, each, seat, self.streams["opponents"]) for team, each in learners.items()} if play else {}
+        self._numbers_vary = experiment.numbers_vary()
+
+    def state(self, team: str) -> State:
+        """This member's part of the population's tensors."""
+        return tree_index(self.learners[team].state, self.seat)
+
+    def numbers(self, team: str) -> dict[str, float]:
+        return self.experiment.numbers_at(self.timeline.progress(self.env_steps), self.team_steps[team])
+
+    def policy(self, team: str) -> Policy:
+        return Policy(self.plan.agents[team], self.state(team), self.numbers(team))
+
+    def begin(self) -> None:
+        for team, learner in self.learners.items():
+            assign(self.state(team), self.plan.first_state(team))
+            learner.set_numbers(self.seat, self.numbers(team))
+        self._open()
+        self._restart_episodes()
+
+    def before_rollout(self) -> None:
+        if play := self.experiment.self_play:
+            teams = list(self.learners)
+            due = teams[self.env_steps // play.team_change % len(teams)]
+            self.sides[due].keep_snapshot(self.team_steps[due])
+            self._opponent(due).take_seat(self.env_steps)
+            if due != self.team:
+                self.team = due
+                self._open()
+                self._restart_episodes()
+        learner = self.learners[self.team]
+        if self._numbers_vary:
+            learner.set_numbers(self.seat, self.numbers(self.team))
+        learner.collector.noise.draw(self.seat, self.streams["actions"])
+        if self.source:
+            self.source.outcomes.clear()
+
+    def after_rollout(self) -> None:
+        learner, source = self.learners[self.team], self.source
+        spec, rollout = learner.agent.spec, learner.collector.rollouts[self.seat]
+        require_finite(spec, rollout, self.env_steps)
+        if source is None and rollout.mask is not None:
+            for t, mask in enumerate(rollout.mask):
+                require_legal_actions(spec, mask, rollout.valid[t], self.env_steps + t * learner.slots)
+        self.episodes[self.team].add(rollout, source.final_infos if source else [])
+        steps = int(np.count_nonzero(rollout.valid))
+        self.env_steps += steps
+        self.team_steps[self.team] += steps
+        if isinstance(source, Matches):
+            results = source.take_results()
+            if self.sides:
+                self.sides[self.team].rate(self._opponent(self.team), results)
+
+    def take_metrics(self) -> dict[str, float]:
+        metrics = {}
+        for team, learner in self.learners.items():
+            own = self.episodes[team].take_metrics() | learner.take_metrics(self.seat)
+            own["train/lr"] = self.numbers(team)["lr"]
+            if self.sides:
+                own["self_play/elo"] = self.sides[team].elo
+            metrics |= {f"{team}/{k}": v for k, v in own.items()} if len(self.learners) > 1 else own
+        return metrics
+
+    def require_finite_weights(self) -> None:
+        if not all(leaf.isfinite().all() for team in self.learners for leaf in tree_leaves(self.state(team).params)):
+            raise self.divergence("the weights")
+
+    def divergence(self, what: str) -> PurerlError:
+        return PurerlError(
+            f"Training diverged at step {self.env_steps}: NaN or infinity in {what}. Try a lower algo.lr, "
+            "or normalize.observations=true and normalize.rewards=true."
+        )
+
+    def policies_as_data(self) -> dict[str, Any]:
+        """What `load` needs."""
+        teams = {
+            team: {"spec": agent.spec.to_data(), "state": to_arrays(policy_part(self.state(team)))}
+            for team, agent in self.plan.agents.items()
+        }
+        return {"env_steps": self.env_steps, "teams": teams, "numbers": self.numbers(self.team)}
+
+    def save(self, checkpoints: Checkpoints) -> dict[str, Any]:
+        """All that the run needs to go on exactly. Replay goes to chunks, which the result names."""
+        data = self.policies_as_data()
+        for index, (team, learner) in enumerate(self.learners.items()):
+            data["teams"][team] |= {
+                "state": to_arrays(self.state(team)),
+                "buffers": to_arrays(self._buffers(team)),
+                "steps": self.team_steps[team],
+                "episodes": self.episodes[team].state_dict(),
+                "learner": learner.save(self.seat, checkpoints, str(index)),
+                "self_play": self.sides[team].state_dict() if self.sides else None,
+            }
+        return data | {
+            "chunks": [chunk for own in data["teams"].values() for chunk in own["learner"]["chunks"]],
+            "team": self.team,
+            "timeline": list(self.timeline),
+            "streams": {purpose: each.bit_generator.state for purpose, each in self.streams.items()},
+            "source": self.source.state_dict() if self.source and not self.plan.task.borrowed else None,
+        }
+
+    def restore(self, saved: dict[str, Any], path: Path, checkpoints: Checkpoints) -> bool:
+        """The inverse of `save`. Returns whether the open episodes came back too."""
+        self.env_steps, self.team = saved["env_steps"], saved["team"]
+        self.timeline = Timeline(*saved["timeline"]).ending_at(self.experiment.total_steps, now=self.env_steps)
+        for purpose, generator in self.streams.items():
+            generator.bit_generator.state = saved["streams"][purpose]
+        for team, learner in self.learners.items():
+            own = saved["teams"][team]
+            if difference := Spec.from_data(own["spec"]).difference(learner.agent.spec):
+                raise PurerlError(f"The environment has changed since {path} was saved: its {difference}.")
+            fill_from(self.state(team), own["state"], path)
+            fill_from(self._buffers(team), own["buffers"], path)
+            learner.totals.download()
+            self.team_steps[team] = own["steps"]
+            self.episodes[team].load_state_dict(own["episodes"])
+            learner.restore(self.seat, own["learner"], checkpoints)
+            learner.set_numbers(self.seat, self.numbers(team))
+            if self.sides:
+                self.sides[team].load_state_dict(own["self_play"])
+        self.learners[self.team].collector.board.download()
+        self._open()
+        if self.source is None or (saved["source"] is not None and self.source.restore(saved["source"])):
+            return True
+        self._restart_episodes()
+        return False
+
+    def close(self) -> None:
+        source, self.source = self.source, None
+        if source:
+            source.close()
+
+    def _buffers(self, team: str) -> Any:
+        learner = self.learners[team]
+        buffers = {"board": learner.collector.board.device, "carry": learner.collector.carry, "totals": learner.totals.device}
+        return tree_index(buffers, self.seat)
+
+    def _opponent(self, team: str) -> Side:
+        return self.sides[self.plan.task.teams[team].rival or team]
+
+    def _open(self) -> None:
+        self.close()
+        task, collector = self.plan.task, self.learners[self.team].collector
+        if task.tensor_env is None:
+            rival = self._opponent(self.team).rival if self.sides else None
+            self.source = task.open(self.team, collector.board.members[self.seat], collector.outcomes.members[self.seat], rival)
+
+    def _restart_episodes(self) -> None:
+        self.episodes[self.team].open[:] = 0
+        if self.sides:
+            self._opponent(self.team).take_seat(self.env_steps)
+        if self.source:
+            self.source.reset(int(self.streams["resets"].integers(2**63)))
+        else:
+            self.learners[self.team].collector.reset_world(self.seat, self.streams["resets"])

@@ -1,0 +1,90 @@
+"""Self-play: one team learns at a time, against frozen snapshots of the other side."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from purerl.config import SelfPlay
+from purerl.core.spaces import Array
+from purerl.core.state import State
+from purerl.core.trees import tree_index
+from purerl.envs.matches import Result, Rival
+from purerl.runs.checkpoints import fill_from, policy_part, to_arrays
+from purerl.training.learner import Learner
+from purerl.training.lockstep import Lockstep, assign
+from purerl.training.rollout import Collector
+
+LATEST = -1
+
+
+def expected_score(own: float, opponent: float) -> float:
+    return float(1 / (1 + 10 ** ((opponent - own) / 400)))
+
+
+@dataclass
+class Snapshot:
+    weights: dict[str, Array]
+    """With the normaliser of its moment."""
+    elo: float
+
+
+class Side:
+    """One member's team: its rating, its pool of snapshots, and the player that acts for one of them."""
+
+    def __init__(self, settings: SelfPlay, learner: Learner, seat: int, generator: np.random.Generator) -> None:
+        self.settings, self.generator = settings, generator
+        self.live: State = policy_part(tree_index(learner.state, seat))
+        self.elo = settings.initial_elo
+        self.pool: list[Snapshot] = []
+        self.playing = LATEST
+        self.saves, self.swaps = -1, -1
+
+        alone = Lockstep(1, learner.lockstep.device)
+        self._stacked = alone.repeat(self.live)
+        self.weights = tree_index(self._stacked, 0)
+        self._numbers = {name: value[seat : seat + 1] for name, value in learner.numbers.device.items() if name != "warming_up"}
+        self.collector = Collector(alone, learner.agent, self._stacked, self._numbers, 1, learner.slots)
+        self.rival = Rival(learner.agent.spec, self.collector.board.members[0], self._act)
+
+    def keep_snapshot(self, own_steps: int) -> None:
+        """Add the present weights to the pool, if it is time."""
+        if own_steps // self.settings.save_steps > self.saves:
+            self.saves = own_steps // self.settings.save_steps
+            self.pool.append(Snapshot({name: a.copy() for name, a in to_arrays(self.live).items()}, self.elo))
+            if len(self.pool) > self.settings.window:
+                del self.pool[0]
+                self.playing = max(LATEST, self.playing - 1)
+
+    def take_seat(self, env_steps: int) -> None:
+        """Get ready to be the opponent for a rollout, as a newly drawn one if it is time."""
+        if env_steps // self.settings.swap_steps > self.swaps:
+            self.swaps = env_steps // self.settings.swap_steps
+            latest = not self.pool or self.generator.random() < self.settings.latest_ratio
+            self.playing = LATEST if latest else int(self.generator.integers(len(self.pool)))
+        if self.playing == LATEST:
+            assign(self.weights, self.live)
+        else:
+            fill_from(self.weights, self.pool[self.playing].weights, "a snapshot")
+
+    def rate(self, other: "Side", results: list[Result]) -> None:
+        """Move both ratings after games that this side played against `other`'s present opponent."""
+        opponent = other if other.playing == LATEST else other.pool[other.playing]
+        for result in results if opponent is not self else ():
+            change = self.settings.elo_k * ((result.sign + 1) / 2 - expected_score(self.elo, opponent.elo))
+            self.elo += change
+            opponent.elo -= change
+
+    def state_dict(self) -> dict[str, Any]:
+        counters = {name: getattr(self, name) for name in ("elo", "playing", "saves", "swaps")}
+        return counters | {"pool": [vars(each) for each in self.pool], "carry": to_arrays(self.collector.carry)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.elo, self.playing, self.saves, self.swaps = (saved[name] for name in ("elo", "playing", "saves", "swaps"))
+        self.pool = [Snapshot(**each) for each in saved["pool"]]
+        fill_from(self.collector.carry, saved["carry"], "the checkpoint's opponent")
+
+    def _act(self) -> None:
+        self.collector.noise.draw(0, self.generator)
+        self.collector.noise.upload()
+        self.collector.tick()
