@@ -14,10 +14,11 @@ import torch
 import torch._inductor.compile_fx
 from torch import Tensor
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from purerl.training.compiler.cache import LIBRARY
+from purerl.training.compiler.passes import tidy
 from purerl.training.compiler.rewrites import CPU_REWRITES
 
 if TYPE_CHECKING:
@@ -73,7 +74,9 @@ def build(graph: GraphModule, tensors: list[Tensor], threads: int) -> Iterator[d
             "cpp.min_chunk_size": 8_192,
             "cpp.vec_isa_ok": True,
             "cpp.enable_floating_point_contract_flag": "fast",
-            "post_grad_custom_pre_pass": _merge_repeated_work,
+            "post_grad_custom_pre_pass": tidy,
+            "size_asserts": False,
+            "alignment_asserts": False,
             "pattern_matcher": False,
         }
         known = torch._inductor.config.get_config_copy()
@@ -87,16 +90,5 @@ def build(graph: GraphModule, tensors: list[Tensor], threads: int) -> Iterator[d
 
 
 def _no_input_checks(wrapper: CppWrapperCpu) -> None:
-    wrapper.prefix.splice("#define __check_inputs_outputs(...)\n")
-
-
-def _merge_repeated_work(graph: Graph) -> None:
-    """Compute once what the source says twice, such as a forward pass for both action and memory."""
-    seen: dict[str, torch.fx.Node] = {}
-    for node in list(graph.nodes):
-        if not isinstance(node.target, torch._ops.OpOverload) or node.is_impure() or "empty" in node.name:
-            continue
-        first = seen.setdefault(repr((node.target, node.args, node.kwargs)), node)
-        if first is not node:
-            node.replace_all_uses_with(first)
-            graph.erase_node(node)
+    write = getattr(wrapper.prefix, "splice_aot", wrapper.prefix.splice)
+    write("#define __check_inputs_outputs(...)\n")

@@ -1,11 +1,68 @@
-"""Operations that the CPU does faster when they are spelled another way."""
+"""Operations that the CPU does faster when they are spelled another way. Each is exact to rounding."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor.inductor_prims import force_stride_order
 
 aten = torch.ops.aten
 
-CPU_REWRITES: dict[Any, Callable[..., Any]] = {}
+# The [13/6] rational approximation that Eigen and XLA use, highest power first.
+TANH_ODD = (
+    -2.76076847742355e-16, 2.00018790482477e-13, -8.60467152213735e-11, 5.12229709037114e-08,
+    1.48572235717979e-05, 6.37261928875436e-04, 4.89352455891786e-03,
+)  # fmt: skip
+TANH_EVEN = (1.19825839466702e-06, 1.18534705686654e-04, 2.26843463243900e-03, 4.89352518554385e-03)
+TANH_SATURATES = 7.90531110763549805
+THIN = 4
+NARROW = 24
+
+
+def _polynomial(x: Tensor, coefficients: tuple[float, ...]) -> Tensor:
+    total = x * coefficients[0] + coefficients[1]
+    for coefficient in coefficients[2:]:
+        total = total * x + coefficient
+    return total
+
+
+def tanh(x: Tensor) -> Any:
+    if x.dtype != torch.float32:
+        return NotImplemented
+    x = x.clamp(-TANH_SATURATES, TANH_SATURATES)
+    square = x * x
+    return x * _polynomial(square, TANH_ODD) / _polynomial(square, TANH_EVEN)
+
+
+def _laid_out(x: Tensor) -> Tensor:
+    """Contiguous in memory. Inductor would fold a plain `contiguous()` into strided loads."""
+    return force_stride_order(x, torch.empty(x.shape, device="meta").stride())  # type: ignore[no-any-return]
+
+
+def product(left: Tensor, right: Tensor) -> Any:
+    """Matrix products with one small side, at which BLAS is poor."""
+    (rows, inner), columns = left.shape[-2:], right.shape[-1]
+    if inner <= THIN:  # As a few multiplications, which fuse with their neighbours.
+        right = _laid_out(right)
+        first, *rest = (left[..., k : k + 1] * right[..., k : k + 1, :] for k in range(inner))
+        return sum(rest, first)
+    if columns < min(rows, NARROW):  # BLAS vectorises along the columns of its result.
+        return (right.mT @ left.mT).mT
+    return NotImplemented
+
+
+def addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    """The library would first copy the bias into every row. Added afterwards, it joins the activation."""
+    if beta != 1 or alpha != 1:
+        return NotImplemented
+    result = product(left, right)
+    return (left @ right if result is NotImplemented else result) + bias
+
+
+CPU_REWRITES: dict[Any, Callable[..., Any]] = {
+    aten.tanh.default: tanh,
+    aten.mm.default: product,
+    aten.bmm.default: product,
+    aten.addmm.default: addmm,
+}

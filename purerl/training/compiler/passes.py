@@ -1,0 +1,72 @@
+"""Passes over a traced graph that keep work from being done twice."""
+
+import operator
+from typing import Any
+
+import torch
+import torch._inductor.test_operators
+from torch.fx import Graph, Node
+
+aten = torch.ops.aten
+RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+BROADCAST = 16
+
+
+def tidy(graph: Graph) -> None:
+    _skip_split_then_join(graph)
+    _merge_repeated_work(graph)
+    _store_reused_values(graph)
+
+
+def _skip_split_then_join(graph: Graph) -> None:
+    """`ravel(unravel(vector))` is the vector."""
+    for node in graph.find_nodes(op="call_function", target=aten.cat.default):
+        pieces = [_before_reshaping(piece) for piece in node.args[0]]
+        if node.meta["val"].dim() > 2 or any(piece.target is not operator.getitem for piece in pieces):
+            continue
+        split: Any = pieces[0].args[0]
+        if split.target is aten.split_with_sizes.default:
+            whole, count = split.args[0], len(split.args[1])
+            same_sizes = [p.meta["val"].shape for p in pieces] == [p.meta["val"].shape for p in node.args[0]]
+            same_whole = whole.meta["val"].shape == node.meta["val"].shape
+            if same_sizes and same_whole and [piece.args for piece in pieces] == [(split, k) for k in range(count)]:
+                node.replace_all_uses_with(whole)
+    graph.eliminate_dead_code()
+
+
+def _before_reshaping(node: Any) -> Any:
+    return _before_reshaping(node.args[0]) if node.target in RESHAPES else node
+
+
+def _merge_repeated_work(graph: Graph) -> None:
+    """Compute once what the source says twice, such as a forward pass for both action and memory."""
+    seen: dict[str, Node] = {}
+    for node in list(graph.nodes):
+        if not isinstance(node.target, torch._ops.OpOverload) or node.is_impure() or "empty" in node.name:
+            continue
+        first = seen.setdefault(repr((node.target, node.args, node.kwargs)), node)
+        if first is not node:
+            node.replace_all_uses_with(first)
+            graph.erase_node(node)
+
+
+def _store_reused_values(graph: Graph) -> None:
+    """Inductor folds a formula into each loop that reads it. So it would work out Adam's bias
+    correction again for every weight, and write out Adam's step again for every layer.
+    """
+    for node in list(graph.nodes):
+        if not _is_pointwise(node):
+            continue
+        value = node.meta["val"]
+        split = any(user.target is aten.split_with_sizes.default for user in node.users)
+        if split or any(_is_pointwise(u) and u.meta["val"].numel() >= BROADCAST * value.numel() for u in node.users):
+            with graph.inserting_after(node):
+                stored = graph.call_function(torch.ops._inductor_test.realize.default, (node,))
+            stored.meta = node.meta.copy()
+            node.replace_all_uses_with(stored, lambda user, stored=stored: user is not stored)  # type: ignore[misc]
+
+
+def _is_pointwise(node: Node) -> bool:
+    converts = node.target is torch.ops.prims.convert_element_type.default
+    pointwise = converts or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return pointwise and isinstance(node.meta.get("val"), torch.Tensor)
