@@ -1,6 +1,6 @@
 """The peers' side of each workload. It runs in their own environment, and prints one JSON object.
 
-    python benchmarks/peers.py sb3 A
+python benchmarks/peers.py sb3 A
 """
 
 import json
@@ -99,7 +99,11 @@ def half_cheetah_score(seed):
 
 def main(peer, workload, argument="1"):
     if peer == "rejax":
-        return rejax_speed(1, 1_024) if workload == "I" else rejax_speed(*{"E": (1, 409_600), "F": (16, 102_400)}[workload])
+        return (
+            rejax_speed(1, 1_024)
+            if workload == "I"
+            else rejax_speed(*{"E": (1, 409_600), "F": (16, 102_400)}[workload])
+        )
     if workload == "G":
         with ProcessPoolExecutor(2) as pool:
             return {"trials": len(list(pool.map(sweep_trial, product(SWEEP_RATES, SWEEP_SEEDS))))}

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from purerl.algos.signals.curiosity import Curiosity
     from purerl.algos.signals.gail import GAIL
     from purerl.algos.signals.rnd import RND
-    from purerl.api import evaluate, export, load, record, resume, train, train_many
+    from purerl.api import evaluate, export, load, play, record, resume, train, train_many
     from purerl.core.errors import PurerlError
     from purerl.envs.config import Env
     from purerl.envs.tensor import TensorEnv
@@ -34,7 +34,7 @@ _HOMES = {
     "algos.signals.curiosity": ["Curiosity"],
     "algos.signals.gail": ["GAIL"],
     "algos.signals.rnd": ["RND"],
-    "api": ["evaluate", "export", "load", "record", "resume", "train", "train_many"],
+    "api": ["evaluate", "export", "load", "play", "record", "resume", "train", "train_many"],
     "core.errors": ["PurerlError"],
     "envs.config": ["Env"],
     "envs.tensor": ["TensorEnv"],
@@ -44,7 +44,7 @@ _HOMES = {
 }
 __all__ = [
     "A2C", "GAIL", "PPO", "RND", "SAC", "Cloning", "Curiosity", "Env", "Episode", "Net", "OffPolicy", "OnPolicy",
-    "Policy", "PurerlError", "RewardSignal", "Run", "TensorEnv", "evaluate", "export", "load", "record", "resume",
+    "Policy", "PurerlError", "RewardSignal", "Run", "TensorEnv", "evaluate", "export", "load", "play", "record", "resume",
     "train", "train_many",
 ]  # fmt: skip
 

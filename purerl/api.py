@@ -1,26 +1,52 @@
 """purerl from Python. Nothing here changes the working folder, logging or global seeds."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
 
 from purerl.algos.base import Algorithm
 from purerl.config import Experiment
 from purerl.envs.config import Env
 from purerl.runs.checkpoints import Which
+from purerl.runs.export import Exported, export_policy
 from purerl.runs.folder import RunFolder
 from purerl.runs.policy import Policy, load_policy
+from purerl.runs.reading import merged
+from purerl.sweep.pool import run_sweep
+from purerl.training.playback import Playback
 from purerl.training.progress import Display
-from purerl.training.run import Run, continue_run, resumed_experiment, start_run
+from purerl.training.run import Run, continue_run, label, resumed_experiment, start_run
 
 Folder = str | os.PathLike[str]
 
 
-def train(algo: Algorithm | str | Mapping[str, Any] = "ppo", env: Any = "CartPole-v1", **settings: Any) -> Run:
+def train(
+    algo: Algorithm | str | Mapping[str, Any] = "ppo", env: Any = "CartPole-v1", **settings: Any
+) -> Run:
     """Train one run. `env` is an id, class, factory or `Env`; `settings` are the top-level config keys."""
     experiment = Experiment.parse(_with_env({"algo": algo, "env": env} | settings))
     with Display(experiment.total_steps, quiet=not experiment.log.progress) as display:
         return start_run(experiment, display)
+
+
+def train_many(
+    trials: Iterable[Mapping[str, Any]], *, run_dir: Folder | None = None, **shared: Any
+) -> list[Run]:
+    """Train a sweep as populations. Each trial is keyword arguments of `train`, laid over `shared`.
+
+    A trial that fails does not raise: its run's summary has the status and the reason.
+    """
+    experiments = [
+        Experiment.parse(merged(_with_env(shared), _with_env(dict(trial)))) for trial in trials
+    ]
+    if not experiments:
+        return []
+    folder = (
+        RunFolder(run_dir) if run_dir else RunFolder.fresh(Path("sweeps"), label(experiments[0]))
+    )
+    with Display(0, 0, quiet=not experiments[0].log.progress) as display:
+        return run_sweep(experiments, folder.path, display)
 
 
 def resume(run_dir: Folder, **changes: Any) -> Run:
@@ -31,9 +57,55 @@ def resume(run_dir: Folder, **changes: Any) -> Run:
         return continue_run(experiment, changes, display)
 
 
-def load(run_dir: Folder, which: Which = "last", *, team: str | None = None, **given_again: Any) -> Policy:
+def load(
+    run_dir: Folder, which: Which = "last", *, team: str | None = None, **given_again: Any
+) -> Policy:
     """The last or the best policy. Give `algo` or `net` again if their classes cannot be imported."""
     return load_policy(run_dir, which, team, _with_env(given_again))
+
+
+def evaluate(run_dir: Folder, episodes: int = 10, **options: Any) -> dict[str, Any]:
+    """`return_mean`, `return_std`, `episodes` and `cut_off`; against an opponent also `seats`.
+
+    The options, here and in `play` and `record`: `which`, `team`, `deterministic`, `seed`, `opponent`,
+    and any setting to change or give again.
+    """
+    return _playback(run_dir, options).play(episodes)
+
+
+def play(
+    run_dir: Folder, episodes: int = 1, video: Folder | None = None, **options: Any
+) -> dict[str, Any]:
+    """Show episodes in a window, or write them to a video."""
+    playback = _playback(run_dir, options)
+    return playback.film(episodes, Path(video)) if video else playback.show(episodes)
+
+
+def record(run_dir: Folder, dataset: str, episodes: int = 50, **options: Any) -> dict[str, Any]:
+    """Write episodes as a local Minari dataset."""
+    return _playback(run_dir, options).record(episodes, dataset)
+
+
+def export(
+    run_dir: Folder,
+    output: Folder | None = None,
+    layout: Literal["default", "unity"] = "default",
+    which: Which = "last",
+    team: str | None = None,
+    **given_again: Any,
+) -> Exported:
+    """Write the policy as one ONNX file, once onnxruntime has been seen to agree with it."""
+    path = Path(output) if output else RunFolder(run_dir).path / "policy.onnx"
+    return export_policy(run_dir, path, layout, which, team, _with_env(given_again))
+
+
+def _playback(run_dir: Folder, options: dict[str, Any]) -> Playback:
+    own = {
+        key: options.pop(key)
+        for key in ("which", "team", "deterministic", "seed", "opponent")
+        if key in options
+    }
+    return Playback(run_dir, _with_env(options), **own)
 
 
 def _with_env(settings: dict[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,10 @@ BOOKKEEPING = ("run_dir", "max_seconds", "checkpoint", "log", "wandb")
 """Settings that change nothing about what a run learns or scores."""
 
 N = TypeVar("N", bound=Named)
-Folder = Annotated[str | None, BeforeValidator(lambda p: p if p is None else str(p) if isinstance(p, int) else os.fspath(p))]
+Folder = Annotated[
+    str | None,
+    BeforeValidator(lambda p: p if p is None else str(p) if isinstance(p, int) else os.fspath(p)),
+]
 Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
@@ -98,7 +101,9 @@ class Experiment(Settings):
     env: Env = Env()
     net: Net = Net()
     normalize: Normalize = Normalize()
-    rewards: dict[str, Annotated[Extrinsic | RewardSignal, PlainSerializer(_dump)]] = {"extrinsic": Extrinsic()}
+    rewards: dict[str, Annotated[Extrinsic | RewardSignal, PlainSerializer(_dump)]] = {
+        "extrinsic": Extrinsic()
+    }
     cloning: Cloning | None = None
     self_play: SelfPlay | None = None
     total_steps: Size = 100_000
@@ -159,7 +164,9 @@ class Experiment(Settings):
         """Every number that the compiled programs take, by its key."""
         numbers = self.algo.numbers(progress) | {"rewards.extrinsic.gamma": self.algo.gamma}
         for name, stream in self.rewards.items():
-            numbers |= {f"rewards.{name}.{key}": value for key, value in stream.numbers(progress).items()}
+            numbers |= {
+                f"rewards.{name}.{key}": value for key, value in stream.numbers(progress).items()
+            }
         if self.cloning:
             numbers["cloning"] = self.cloning.strength_at(env_steps)
         if isinstance(self.algo, OffPolicy):
@@ -172,10 +179,17 @@ class Experiment(Settings):
 
     def program_shapes(self) -> dict[str, Any]:
         """All that selects the compiled programs, apart from the task."""
-        groups = {"algo": self.algo, "net": self.net, "normalize": self.normalize, "cloning": self.cloning}
+        groups = {
+            "algo": self.algo,
+            "net": self.net,
+            "normalize": self.normalize,
+            "cloning": self.cloning,
+        }
         return {
             name: [type(group).__qualname__, group.shapes()]
-            for name, group in (groups | {f"rewards.{k}": v for k, v in self.rewards.items()}).items()
+            for name, group in (
+                groups | {f"rewards.{k}": v for k, v in self.rewards.items()}
+            ).items()
             if group
         } | {"numbers": list(self.numbers_at(0.0, 0)), "device": self.device}
 
@@ -188,7 +202,11 @@ def defaults_of(kind: type[Settings]) -> dict[str, Any]:
 
 
 def _describe(error: Any) -> str:
-    key = ".".join(str(part) for part in error["loc"] if str(part).isidentifier() and part not in ("str", "bool", "callable"))
+    key = ".".join(
+        str(part)
+        for part in error["loc"]
+        if str(part).isidentifier() and part not in ("str", "bool", "callable")
+    )
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] == "value_error":
         return f"{key}: {message}" if key else message

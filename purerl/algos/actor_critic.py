@@ -9,7 +9,14 @@ from torch import Tensor
 from purerl.algos.base import OnPolicy
 from purerl.core.optimizers import SGD, Adam, Optimizer, RMSprop, clip_by_global_norm, descend
 from purerl.core.returns import gae
-from purerl.core.settings import NUMBER, Fraction, NonNegative, OptionalNumber, OptionalSchedule, Schedule
+from purerl.core.settings import (
+    NUMBER,
+    Fraction,
+    NonNegative,
+    OptionalNumber,
+    OptionalSchedule,
+    Schedule,
+)
 from purerl.core.spec import Spec
 from purerl.core.state import Batch, Metrics, Numbers, State
 from purerl.core.statistics import explained_variance, masked_mean, standardize
@@ -17,7 +24,11 @@ from purerl.core.trees import Params
 from purerl.nets.config import Heads
 from purerl.nets.networks import SPREAD, Networks, View
 
-OPTIMIZERS: dict[str, Optimizer] = {"adam": Adam(eps=1e-5), "rmsprop": RMSprop(eps=1e-5), "sgd": SGD()}
+OPTIMIZERS: dict[str, Optimizer] = {
+    "adam": Adam(eps=1e-5),
+    "rmsprop": RMSprop(eps=1e-5),
+    "sgd": SGD(),
+}
 
 
 class ActorCritic(OnPolicy):
@@ -57,12 +68,16 @@ class ActorCritic(OnPolicy):
         params = state.params
         if SPREAD in (actor := params["actor"]):
             params = params | {"actor": actor | {SPREAD: actor[SPREAD] + self.initial_log_std}}
-        return state._replace(params=params, optimizer={"all": OPTIMIZERS[self.optimizer].init(params)})
+        return state._replace(
+            params=params, optimizer={"all": OPTIMIZERS[self.optimizer].init(params)}
+        )
 
     def value(self, nets: Networks, state: State, view: View) -> Tensor:
         return nets.value(state.params, view)
 
-    def prepare(self, nets: Networks, state: State, rollout: Batch, numbers: Numbers) -> dict[str, Tensor]:
+    def prepare(
+        self, nets: Networks, state: State, rollout: Batch, numbers: Numbers
+    ) -> dict[str, Tensor]:
         view = nets.view(state.params, state, rollout)
         value = nets.value(state.params, view)
         advantages = gae(
@@ -80,7 +95,9 @@ class ActorCritic(OnPolicy):
             self.policy_targets(nets, state, view, rollout)
         )
 
-    def policy_targets(self, nets: Networks, state: State, view: View, rollout: Batch) -> dict[str, Tensor]:
+    def policy_targets(
+        self, nets: Networks, state: State, view: View, rollout: Batch
+    ) -> dict[str, Tensor]:
         return {}
 
     def loss(
@@ -91,12 +108,18 @@ class ActorCritic(OnPolicy):
         advantage = batch.target("advantage")
         if self.standardize_advantages:
             advantage = standardize(advantage, batch.valid)
-        policy_loss, figures = self.policy_loss(policy.log_prob(batch.action), advantage, batch, numbers)
+        policy_loss, figures = self.policy_loss(
+            policy.log_prob(batch.action), advantage, batch, numbers
+        )
 
         # A stream without strength has no effect, not even through shared layers.
         in_use = numbers["strengths"] != 0
         value_loss = (self.value_loss(value, batch, numbers) * in_use).sum(-1)
-        figures |= {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": policy.entropy()}
+        figures |= {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": policy.entropy(),
+        }
         means = {name: masked_mean(figure, batch.valid) for name, figure in figures.items()}
         loss = (
             means["policy_loss"]
@@ -108,10 +131,14 @@ class ActorCritic(OnPolicy):
     def update(
         self, nets: Networks, state: State, batch: Batch, noise: dict[str, Any], numbers: Numbers
     ) -> tuple[State, Metrics]:
-        gradients, metrics = torch.func.grad(self.loss, has_aux=True)(state.params, nets, state, batch, numbers)
+        gradients, metrics = torch.func.grad(self.loss, has_aux=True)(
+            state.params, nets, state, batch, numbers
+        )
         if "critic_max_grad_norm" in numbers:
             critic = clip_by_global_norm(gradients.pop("critic"), numbers["critic_max_grad_norm"])
-            gradients = clip_by_global_norm(gradients, numbers.get("max_grad_norm")) | {"critic": critic}
+            gradients = clip_by_global_norm(gradients, numbers.get("max_grad_norm")) | {
+                "critic": critic
+            }
         else:
             gradients = clip_by_global_norm(gradients, numbers.get("max_grad_norm"))
 

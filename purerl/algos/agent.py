@@ -57,7 +57,9 @@ class Agent:
 
     def init(self, seed: int, slots: int, team: str = "", algo: Algorithm | None = None) -> State:
         """`algo` stands in for this agent's where numbers, such as the first temperature, differ."""
-        nets_seed, signals_seed = random_stream(seed, f"init{team}").integers(2**63, size=2).tolist()
+        nets_seed, signals_seed = (
+            random_stream(seed, f"init{team}").integers(2**63, size=2).tolist()
+        )
         params, frozen = self.nets.init(nets_seed)
         moments = self.nets.inputs.new_moments()
         tracked = Tracked(
@@ -70,7 +72,9 @@ class Agent:
         state = State(params, frozen, {}, {}, tracked, torch.zeros((), dtype=torch.int64))
         state = self.streams.init((algo or self.algo).init(self.nets, state), signals_seed)
         if self.cloning:
-            state = state._replace(optimizer=state.optimizer | {"cloning": self.cloning.init(params)})
+            state = state._replace(
+                optimizer=state.optimizer | {"cloning": self.cloning.init(params)}
+            )
         return tree_map(torch.clone, state)  # Targets begin as the very tensors that they follow.
 
     def act(
@@ -86,10 +90,14 @@ class Agent:
         view = self.nets.look(state.params, state, observation, mask, memory)
         action = self.algo.act(self.nets, state, view, noise, numbers)
         if noise is not None and "warming_up" in numbers:
-            action = torch.where(numbers["warming_up"] > 0, uniform_action(self.spec, noise, mask), action)
+            action = torch.where(
+                numbers["warming_up"] > 0, uniform_action(self.spec, noise, mask), action
+            )
         return action, self.nets.remember(state.params, view, critic="critic" in memory)
 
-    def value(self, state: State, observation: Observation, mask: Tensor | None, memory: Memory) -> Tensor:
+    def value(
+        self, state: State, observation: Observation, mask: Tensor | None, memory: Memory
+    ) -> Tensor:
         """The task's value, in the units of its own reward."""
         view = self.nets.look(state.params, state, observation, mask, memory)
         value = self.algo.value(self.nets, state, view)[..., 0]
@@ -105,7 +113,11 @@ class Agent:
         rollout = self.streams.with_rewards(state, rollout._replace(memory=first), numbers)
         targets = self.algo.prepare(self.nets, self._own(state), rollout, numbers)
         targets |= {"reward": rollout.reward, "terminated": rollout.terminated}
-        after = self.nets.remember(state.params, self.nets.view(state.params, state, rollout)) if first else {}
+        after = (
+            self.nets.remember(state.params, self.nets.view(state.params, state, rollout))
+            if first
+            else {}
+        )
         before = tree_map(lambda first, after: torch.cat([first[None], after[:-1]]), first, after)
         return Prepared(targets, before, tracked._replace(memory=tree_map(lambda m: m[-1], after)))
 
@@ -128,16 +140,27 @@ class Agent:
         return {key: demos for key, demos in wanted.items() if demos is not None}
 
     def update(
-        self, state: State, batch: Batch, demos: dict[str, Batch], noise: dict[str, Any], numbers: Numbers
+        self,
+        state: State,
+        batch: Batch,
+        demos: dict[str, Batch],
+        noise: dict[str, Any],
+        numbers: Numbers,
     ) -> tuple[State, Metrics]:
         """One step of the algorithm, then of each reward signal, then of cloning."""
         numbers = self.streams.with_stream_numbers(numbers)
         if isinstance(self.algo, OffPolicy):
             rewarded = self.streams.with_rewards(state, batch, numbers)
         else:
-            rewarded = batch._replace(reward=batch.target("reward"), terminated=batch.target("terminated"))
-        new, figures = self.algo.update(self.nets, self._own(state), rewarded, noise["algo"], numbers)
-        state = new._replace(params=state.params | new.params, optimizer=state.optimizer | new.optimizer)
+            rewarded = batch._replace(
+                reward=batch.target("reward"), terminated=batch.target("terminated")
+            )
+        new, figures = self.algo.update(
+            self.nets, self._own(state), rewarded, noise["algo"], numbers
+        )
+        state = new._replace(
+            params=state.params | new.params, optimizer=state.optimizer | new.optimizer
+        )
         metrics = {f"train/{name}": value for name, value in figures.items()}
 
         if self.streams.signals:
@@ -145,24 +168,36 @@ class Agent:
             metrics |= {f"reward/{name}": means[k] for k, name in enumerate(self.streams.names)}
         for key in self.streams.signals:
             if state.params[key]:
-                sample = sample_windows(demos[key], noise["demos"][key], len(batch.valid), 0) if key in demos else None
+                sample = (
+                    sample_windows(demos[key], noise["demos"][key], len(batch.valid), 0)
+                    if key in demos
+                    else None
+                )
                 state, figures = self.streams.update(key, state, batch, sample, noise[key], numbers)
                 metrics |= figures
         if self.cloning:
-            sample = sample_windows(demos["cloning"], noise["demos"]["cloning"], self.sequence_length, self.burn_in)
-            state, figures = self.cloning.update(self.nets, state, sample, numbers["lr"] * numbers["cloning"])
+            sample = sample_windows(
+                demos["cloning"], noise["demos"]["cloning"], self.sequence_length, self.burn_in
+            )
+            state, figures = self.cloning.update(
+                self.nets, state, sample, numbers["lr"] * numbers["cloning"]
+            )
             metrics |= figures
         return state._replace(updates=state.updates + 1), metrics
 
     def _own(self, state: State) -> State:
         """The state as the algorithm sees it: without the signals' parameters."""
-        return state._replace(params={k: v for k, v in state.params.items() if k not in self.streams.signals})
+        return state._replace(
+            params={k: v for k, v in state.params.items() if k not in self.streams.signals}
+        )
 
     def _track(self, state: State, rollout: Batch, numbers: Numbers) -> Tracked:
         tracked = state.tracked._replace(
             observations=tuple(
                 moments and moments.including(field.float(), rollout.valid)
-                for moments, field in zip(state.tracked.observations, rollout.observation, strict=True)
+                for moments, field in zip(
+                    state.tracked.observations, rollout.observation, strict=True
+                )
             ),
             signals=self.streams.track(state, rollout, numbers),
         )
@@ -175,4 +210,6 @@ class Agent:
             gamma=numbers["gammas"][0],
             before=tracked.running_return,
         )
-        return tracked._replace(returns=tracked.returns.including(running, rollout.valid), running_return=running[-1])
+        return tracked._replace(
+            returns=tracked.returns.including(running, rollout.valid), running_return=running[-1]
+        )

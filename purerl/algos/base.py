@@ -32,7 +32,9 @@ class Algorithm(Named, abc.ABC):
     def init(self, nets: Networks, state: State) -> State:
         """Add optimiser states, targets and any further parameters to fresh weights."""
 
-    def act(self, nets: Networks, state: State, view: View, noise: Noise | None, numbers: Numbers) -> Tensor:
+    def act(
+        self, nets: Networks, state: State, view: View, noise: Noise | None, numbers: Numbers
+    ) -> Tensor:
         """An action vector per observation. Without noise, the deterministic one."""
         policy = nets.policy(state.params, view)
         return policy.mode() if noise is None else policy.sample(noise)
@@ -69,7 +71,9 @@ class OnPolicy(Algorithm):
     """Learns from each rollout, and then drops it."""
 
     @abc.abstractmethod
-    def prepare(self, nets: Networks, state: State, rollout: Batch, numbers: Numbers) -> dict[str, Tensor]:
+    def prepare(
+        self, nets: Networks, state: State, rollout: Batch, numbers: Numbers
+    ) -> dict[str, Tensor]:
         """Targets, each `[time, slot, ...]`, that `update` will find in `batch.targets`."""
 
     def passes(self) -> tuple[int, int | None]:

@@ -43,7 +43,9 @@ class Cloning(Settings):
             errors.append(-policy.discrete.log_prob(demos.action[..., size:]))
         return masked_mean(sum(errors[1:], errors[0]), demos.valid)
 
-    def update(self, nets: Networks, state: State, demos: Batch, lr: Tensor) -> tuple[State, Metrics]:
+    def update(
+        self, nets: Networks, state: State, demos: Batch, lr: Tensor
+    ) -> tuple[State, Metrics]:
         own = subtrees(state.params, MOVED)
         gradients, loss = torch.func.grad_and_value(
             lambda moved: self.loss(state.params | moved, nets, state, demos)

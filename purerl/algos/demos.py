@@ -18,7 +18,7 @@ from purerl.core.state import Batch
 from purerl.core.trees import tree_map
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Episode:
     """One episode in the environment's own units, each array nested as its space is."""
 
@@ -59,7 +59,10 @@ def sample_windows(demos: Batch, noise: Tensor, length: int, burn_in: int) -> Ba
 def _transitions(spec: Spec, episode: Episode) -> Any:
     parts = [_checked(part, episode.actions, "action") for part in spec.parts]
     steps = len(parts[0])
-    fields = [_checked(f, episode.observations, "observation").astype(stored_dtype(f)) for f in spec.fields]
+    fields = [
+        _checked(f, episode.observations, "observation").astype(stored_dtype(f))
+        for f in spec.fields
+    ]
     if not steps or any(len(field) != steps + 1 for field in fields):
         raise PurerlError(
             f"A demonstration has {steps} actions and {len(fields[0])} observations. An episode "
@@ -67,7 +70,9 @@ def _transitions(spec: Spec, episode: Episode) -> Any:
         )
     mask = None
     if spec.masked:
-        in_observation = isinstance(episode.observations, Mapping) and MASK_KEY in episode.observations
+        in_observation = (
+            isinstance(episode.observations, Mapping) and MASK_KEY in episode.observations
+        )
         given = episode.observations[MASK_KEY] if in_observation else episode.masks
         mask = np.ones((steps + 1, spec.choices), bool)
         if given is not None:
@@ -98,7 +103,12 @@ def _checked(leaf: Leaf, nested: Any, root: str) -> Any:
         problem = f"has shape {array.shape[1:]}, not {leaf.shape}"
     elif not np.isfinite(array).all():
         problem = "holds NaN or infinity"
-    elif leaf.choices and (((index := (array - leaf.start).reshape(-1, leaf.size)) < 0) | (index >= leaf.choices)).any():
+    elif (
+        leaf.choices
+        and (
+            ((index := (array - leaf.start).reshape(-1, leaf.size)) < 0) | (index >= leaf.choices)
+        ).any()
+    ):
         problem = f"has values outside {leaf.space}"
     else:
         return array

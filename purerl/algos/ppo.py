@@ -29,7 +29,9 @@ class PPO(ActorCritic):
     def passes(self) -> tuple[int, int]:
         return self.epochs, self.minibatch_size
 
-    def policy_targets(self, nets: Networks, state: State, view: View, rollout: Batch) -> dict[str, Tensor]:
+    def policy_targets(
+        self, nets: Networks, state: State, view: View, rollout: Batch
+    ) -> dict[str, Tensor]:
         """The weights have not changed since they acted, so one pass gives the old probabilities."""
         return {"log_prob": nets.policy(state.params, view).log_prob(rollout.action)}
 

@@ -101,7 +101,9 @@ class SAC(OffPolicy):
     def noise(self, spec: Spec, time: int, sequences: int) -> dict[str, Draw]:
         sample = Draw("normal", (time, sequences, spec.continuous))
         draws = {"action": sample, "next_action": sample} if spec.continuous else {}
-        return draws | ({"critics": Draw("uniform", (self.num_critics,))} if self.target_critics else {})
+        return draws | (
+            {"critics": Draw("uniform", (self.num_critics,))} if self.target_critics else {}
+        )
 
     def update(
         self, nets: Networks, state: State, batch: Batch, noise: dict[str, Any], numbers: Numbers
@@ -113,7 +115,9 @@ class SAC(OffPolicy):
         if self.learn_alpha:
             state, _ = self._step("alpha", self.alpha_loss, state, numbers, surplus)
         online = subtrees(state.params, GROUPS["critic"])
-        state = state._replace(target=polyak(target=state.target, online=online, tau=numbers["tau"]))
+        state = state._replace(
+            target=polyak(target=state.target, online=online, tau=numbers["tau"])
+        )
         return state, critic | actor | {"alpha": state.params["log_alpha"].exp().mean()}
 
     def soft_target(
@@ -135,7 +139,13 @@ class SAC(OffPolicy):
         return batch.reward + numbers["gammas"] * torch.where(batch.terminated, 0.0, next_value)
 
     def q_loss(
-        self, params: Params, state: State, numbers: Numbers, nets: Networks, batch: Batch, target: Tensor
+        self,
+        params: Params,
+        state: State,
+        numbers: Numbers,
+        nets: Networks,
+        batch: Batch,
+        target: Tensor,
     ) -> tuple[Tensor, Metrics]:
         """`(Q(s, a) - target)^2 / 2`, summed over the critics."""
         size, branches = nets.spec.continuous, nets.spec.branches
@@ -149,7 +159,13 @@ class SAC(OffPolicy):
         return loss, {"critic_loss": loss, "q": masked_mean(q[..., 0].mean(0), batch.valid)}
 
     def actor_loss(
-        self, params: Params, state: State, numbers: Numbers, nets: Networks, batch: Batch, noise: dict[str, Any]
+        self,
+        params: Params,
+        state: State,
+        numbers: Numbers,
+        nets: Networks,
+        batch: Batch,
+        noise: dict[str, Any],
     ) -> tuple[Tensor, Metrics]:
         """`alpha * log pi(a | s) - min Q(s, a)`, with `a` drawn from the policy."""
         view = nets.view(params, state, batch)
@@ -160,7 +176,9 @@ class SAC(OffPolicy):
         q = q.mean(0) if self.target_critics else q.amin(0)
         bonus = (params["log_alpha"].exp() * action.entropies).sum(-1) * numbers["strengths"].any()
         loss = -masked_mean((q * numbers["strengths"]).sum(-1) + bonus, batch.valid)
-        surplus = masked_mean(action.entropies - self.target_entropies(policy, numbers), batch.valid)
+        surplus = masked_mean(
+            action.entropies - self.target_entropies(policy, numbers), batch.valid
+        )
         entropy = masked_mean(action.entropies.sum(-1), batch.valid)
         return loss, {"actor_loss": loss, "entropy": entropy, "surplus": surplus}
 
@@ -174,7 +192,9 @@ class SAC(OffPolicy):
         targets = []
         if policy.continuous is not None:
             mode = policy.continuous.mode()
-            targets.append(torch.ones_like(mode[..., :1]) * mode.shape[-1] * numbers["continuous_entropy"])
+            targets.append(
+                torch.ones_like(mode[..., :1]) * mode.shape[-1] * numbers["continuous_entropy"]
+            )
         if policy.discrete is not None:
             allowed = policy.discrete.allowed_counts().clamp(min=1)
             targets.append(numbers["discrete_entropy"] * allowed.log())
@@ -186,10 +206,14 @@ class SAC(OffPolicy):
         half = np.random.default_rng(0).standard_normal((VALUE_SAMPLES // 2, size), np.float32)
         samples = [*torch.from_numpy(np.concatenate([half, -half]))] if size else [None]
         actions = (propose(policy, sample) for sample in samples)
-        values = [nets.q_values(state.params, view, a.continuous, a.choices).amin(0) for a in actions]
+        values = [
+            nets.q_values(state.params, view, a.continuous, a.choices).amin(0) for a in actions
+        ]
         return torch.stack(values).mean(0)
 
-    def _step(self, group: str, loss: Any, state: State, numbers: Numbers, *arguments: Any) -> tuple[State, Metrics]:
+    def _step(
+        self, group: str, loss: Any, state: State, numbers: Numbers, *arguments: Any
+    ) -> tuple[State, Metrics]:
         """One Adam step of one group of parameters down a loss, the others held still."""
         own = subtrees(state.params, GROUPS[group])
         gradients, metrics = grad(
@@ -198,4 +222,6 @@ class SAC(OffPolicy):
         gradients = clip_by_global_norm(gradients, numbers.get("max_grad_norm"))
         direction, optimizer = ADAM.update(gradients, state.optimizer[group])
         params = state.params | descend(own, direction, numbers.get(f"{group}_lr", numbers["lr"]))
-        return state._replace(params=params, optimizer=state.optimizer | {group: optimizer}), metrics
+        return state._replace(
+            params=params, optimizer=state.optimizer | {group: optimizer}
+        ), metrics

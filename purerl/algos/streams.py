@@ -32,7 +32,8 @@ class Streams:
         return state._replace(
             params=state.params | {key: own for key, (own, _) in weights.items()},
             frozen=state.frozen | {key: frozen for key, (_, frozen) in weights.items()},
-            optimizer=state.optimizer | {key: ADAM.init(own) for key, (own, _) in weights.items() if own},
+            optimizer=state.optimizer
+            | {key: ADAM.init(own) for key, (own, _) in weights.items() if own},
             tracked=state.tracked._replace(signals=statistics),
         )
 
@@ -65,7 +66,13 @@ class Streams:
         }
 
     def update(
-        self, key: str, state: State, batch: Batch, demos: Batch | None, noise: Any, numbers: Numbers
+        self,
+        key: str,
+        state: State,
+        batch: Batch,
+        demos: Batch | None,
+        noise: Any,
+        numbers: Numbers,
     ) -> tuple[State, Metrics]:
         """One Adam step of one signal's network."""
         signal, numbers = self.signals[key], _own(numbers, key)
@@ -73,7 +80,9 @@ class Streams:
         demos = demos and self._as_floats(state, demos)
 
         def loss(weights: Weights) -> tuple[Tensor, Metrics]:
-            return signal.loss(self._model(key, state, weights), statistics, batch, demos, noise, numbers)
+            return signal.loss(
+                self._model(key, state, weights), statistics, batch, demos, noise, numbers
+            )
 
         gradients, metrics = torch.func.grad(loss, has_aux=True)(state.params[key])
         direction, optimizer = ADAM.update(gradients, state.optimizer[key])
@@ -82,11 +91,16 @@ class Streams:
             frozen=state.frozen | {key: signal.adjust(state.frozen[key], metrics, numbers)},
             optimizer=state.optimizer | {key: optimizer},
         )
-        return state, {f"{key.removeprefix('rewards.')}/{name}": value for name, value in metrics.items()}
+        return state, {
+            f"{key.removeprefix('rewards.')}/{name}": value for name, value in metrics.items()
+        }
 
     def _build(self) -> dict[str, torch.nn.Module]:
         nets = self.nets
-        return {key: each.network(nets.spec, nets.inputs, nets.net) for key, each in self.signals.items()}
+        return {
+            key: each.network(nets.spec, nets.inputs, nets.net)
+            for key, each in self.signals.items()
+        }
 
     def _model(self, key: str, state: State, weights: Weights) -> Model:
         return functools.partial(apply, self.modules[key], weights, state.frozen[key])
@@ -106,4 +120,8 @@ class Streams:
 
 def _own(numbers: Numbers, key: str) -> Numbers:
     prefix = f"{key}."
-    return {name.removeprefix(prefix): value for name, value in numbers.items() if name.startswith(prefix)}
+    return {
+        name.removeprefix(prefix): value
+        for name, value in numbers.items()
+        if name.startswith(prefix)
+    }

@@ -23,7 +23,11 @@ def constant(values: Array, like: Tensor) -> Tensor | float:
 def one_hot(indices: Tensor, sizes: tuple[int, ...]) -> Tensor:
     """`[..., len(sizes)]` indices as `[..., sum(sizes)]` floats."""
     if len(set(sizes)) == 1:
-        return (indices[..., None] == torch.arange(sizes[0], device=indices.device)).flatten(-2).float()
+        return (
+            (indices[..., None] == torch.arange(sizes[0], device=indices.device))
+            .flatten(-2)
+            .float()
+        )
     return torch.cat([one_hot(indices[..., k : k + 1], (n,)) for k, n in enumerate(sizes)], -1)
 
 

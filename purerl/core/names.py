@@ -27,9 +27,13 @@ def is_built_in(code: Any) -> bool:
 def import_module(name: str) -> ModuleType:
     """Import a module, looking in the working folder too."""
     if not all(part.isidentifier() for part in name.split(".")):
-        raise PurerlError(f"{name!r} is not the name of a module. Write my_file:Name for my_file.py.")
+        raise PurerlError(
+            f"{name!r} is not the name of a module. Write my_file:Name for my_file.py."
+        )
     # Importing these can be enough to start a program, and a name may come from a stranger's folder.
-    if name.partition(".")[0] in sys.stdlib_module_names - {"__main__"} or name.endswith(".__main__"):
+    if name.partition(".")[0] in sys.stdlib_module_names - {"__main__"} or name.endswith(
+        ".__main__"
+    ):
         raise PurerlError(f"{name} is part of Python or a program, not something to train with.")
     sys.path.append(str(Path.cwd()))
     try:

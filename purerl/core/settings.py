@@ -99,7 +99,9 @@ class Settings(BaseModel):
 
     @staticmethod
     def _factor(schedule: Any, progress: float) -> float:
-        return float((schedule if callable(schedule) else SCHEDULES[schedule or "constant"])(progress))
+        return float(
+            (schedule if callable(schedule) else SCHEDULES[schedule or "constant"])(progress)
+        )
 
 
 class Named(Settings):

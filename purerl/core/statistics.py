@@ -29,7 +29,9 @@ def standardize(values: Tensor, valid: Tensor) -> Tensor:
     """Zero mean and unit sample deviation. A lone value keeps its size, or it would teach nothing."""
     count = valid.sum()
     deviation = (masked_variance(values, valid) * count / (count - 1).clamp(min=1)).sqrt()
-    return torch.where(count > 1, (values - masked_mean(values, valid)) / (deviation + 1e-8), values)
+    return torch.where(
+        count > 1, (values - masked_mean(values, valid)) / (deviation + 1e-8), values
+    )
 
 
 def explained_variance(prediction: Tensor, target: Tensor, valid: Tensor) -> Tensor:

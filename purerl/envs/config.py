@@ -14,7 +14,11 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    return value if value is None or type(value) in (bool, int, float, str) else f"<python {name_of(value)}>"
+    return (
+        value
+        if value is None or type(value) in (bool, int, float, str)
+        else f"<python {name_of(value)}>"
+    )
 
 
 Arguments = Annotated[dict[str, Any], PlainSerializer(_plain)]

@@ -24,7 +24,12 @@ class Copies(Source):
     """
 
     def __init__(
-        self, envs: Sequence[gymnasium.Env[Any, Any]], spec: Spec, board: Board, outcomes: Outcomes, first: int = 0
+        self,
+        envs: Sequence[gymnasium.Env[Any, Any]],
+        spec: Spec,
+        board: Board,
+        outcomes: Outcomes,
+        first: int = 0,
     ) -> None:
         super().__init__(spec, board, outcomes)
         self.envs, self.first = list(envs), first
@@ -42,7 +47,11 @@ class Copies(Source):
 
     def step(self, t: int) -> None:
         board, outcomes, masked = self.board, self.outcomes, self.spec.masked
-        write, write_next, rewards = self.write_observation, self.write_next_observation, outcomes.reward
+        write, write_next, rewards = (
+            self.write_observation,
+            self.write_next_observation,
+            outcomes.reward,
+        )
         actions = self.spec.split_actions(board.action)
         if self._replayable:
             self._remember(actions)
@@ -58,7 +67,9 @@ class Copies(Source):
             write_next(index, observation)
             rewards[index] = reward
             if masked:
-                board.mask[slot] = outcomes.next_mask[index] = read_mask(self.spec, env, observation, info)
+                board.mask[slot] = outcomes.next_mask[index] = read_mask(
+                    self.spec, env, observation, info
+                )
             if terminated or truncated:
                 outcomes.terminated[index], outcomes.truncated[index] = terminated, truncated
                 self.note_ending(info)
@@ -81,7 +92,9 @@ class Copies(Source):
         self._log, self._log_from = [list(tick) for tick in zip(*padded, strict=True)], 0
         self._origins = [own["origin"] for own in state]
         self._first_ticks = [longest - len(own["actions"]) for own in state]
-        return all(self.shows(slot, _replay(self.envs[slot], **own)) for slot, own in enumerate(state))
+        return all(
+            self.shows(slot, _replay(self.envs[slot], **own)) for slot, own in enumerate(state)
+        )
 
     def render(self) -> Any:
         return self.envs[0].render()
@@ -93,7 +106,9 @@ class Copies(Source):
     def _begin(self, slot: int, seed: int | None) -> None:
         env = self.envs[slot]
         if self._replayable:
-            self._origins[slot] = env.unwrapped.np_random.bit_generator.state if seed is None else seed
+            self._origins[slot] = (
+                env.unwrapped.np_random.bit_generator.state if seed is None else seed
+            )
             self._first_ticks[slot] = self._log_from + len(self._log)
         observation, info = env.reset() if seed is None else env.reset(seed=seed)
         self.write_observation(slot, observation)
@@ -111,11 +126,17 @@ class Copies(Source):
     def _state_of(self, slot: int) -> Any:
         if self._has_state:
             generator = self.envs[slot].unwrapped.np_random.bit_generator.state
-            return {"layers": [_layer_state(layer) for layer in _layers(self.envs[slot])], "generator": generator}
+            return {
+                "layers": [_layer_state(layer) for layer in _layers(self.envs[slot])],
+                "generator": generator,
+            }
         since = self._first_ticks[slot] - self._log_from
         if not self._replayable or since < 0:
             return None
-        return {"origin": self._origins[slot], "actions": [tick[slot] for tick in self._log[since:]]}
+        return {
+            "origin": self._origins[slot],
+            "actions": [tick[slot] for tick in self._log[since:]],
+        }
 
 
 def _replay(env: gymnasium.Env[Any, Any], origin: Any, actions: list[Any]) -> Any:

@@ -31,7 +31,8 @@ def is_registered(identity: Any) -> bool:
     if not module:
         return True
     return not hasattr(import_module(module), name.partition(".")[0]) and (
-        name in gymnasium.registry or not name.replace(".", "").replace("<", "").replace(">", "").isidentifier()
+        name in gymnasium.registry
+        or not name.replace(".", "").replace("<", "").replace(">", "").isidentifier()
     )
 
 
@@ -44,7 +45,9 @@ def make(config: Env, **extra: Any) -> Any:
         env = _make_registered(config.id.rpartition(":")[2], arguments)
     else:
         env = _call(find(config.id), (), arguments)
-    if "purerl.envs.tensor" in sys.modules and isinstance(env, (tensor := sys.modules["purerl.envs.tensor"]).TensorEnv):
+    if "purerl.envs.tensor" in sys.modules and isinstance(
+        env, (tensor := sys.modules["purerl.envs.tensor"]).TensorEnv
+    ):
         env = tensor.AsGymnasium(env)
     for wrapper in config.wrappers:
         env = _call(find_wrapper(wrapper.name), (env,), wrapper.kwargs)
@@ -67,11 +70,22 @@ def require_plain_names(config: Env, given_again: set[str]) -> None:
     def is_subclass(found: Any, *kinds: type) -> bool:
         # By name, since PettingZoo need not be installed.
         games = ("pettingzoo.utils.env:AECEnv", "pettingzoo.utils.env:ParallelEnv")
-        return isinstance(found, type) and (issubclass(found, kinds) or any(name_of(b) in games for b in found.__mro__))
+        return isinstance(found, type) and (
+            issubclass(found, kinds) or any(name_of(b) in games for b in found.__mro__)
+        )
 
     named = {
-        "id": lambda: "<" not in config.id and (is_registered(config.id) or is_subclass(find(config.id), gymnasium.Env, VectorEnv, TensorEnv)),
-        "wrappers": lambda: all(is_subclass(find_wrapper(w.name), gymnasium.Wrapper, VectorWrapper) for w in config.wrappers),
+        "id": lambda: (
+            "<" not in config.id
+            and (
+                is_registered(config.id)
+                or is_subclass(find(config.id), gymnasium.Env, VectorEnv, TensorEnv)
+            )
+        ),
+        "wrappers": lambda: all(
+            is_subclass(find_wrapper(w.name), gymnasium.Wrapper, VectorWrapper)
+            for w in config.wrappers
+        ),
     }
     for key, is_plain in named.items():
         if key not in given_again and not is_plain():
@@ -81,7 +95,9 @@ def require_plain_names(config: Env, given_again: set[str]) -> None:
                 f"right kind, so it is not called. If you trust it, give it again: env.{key}=..."
             )
     if "<python " in repr([config.kwargs, config.wrappers]):
-        raise PurerlError("The run's environment took Python objects as arguments. Give `env` again from Python.")
+        raise PurerlError(
+            "The run's environment took Python objects as arguments. Give `env` again from Python."
+        )
 
 
 def _call(build: Any, positional: tuple[Any, ...], arguments: dict[str, Any]) -> Any:
@@ -90,12 +106,18 @@ def _call(build: Any, positional: tuple[Any, ...], arguments: dict[str, Any]) ->
     try:
         inspect.signature(build).bind(*positional, **arguments)
     except TypeError as error:
-        raise PurerlError(f"{name_of(build)} cannot take {arguments or 'no arguments'}: {error}.") from None
+        raise PurerlError(
+            f"{name_of(build)} cannot take {arguments or 'no arguments'}: {error}."
+        ) from None
     return build(*positional, **arguments)
 
 
 def _make_registered(name: str, arguments: dict[str, Any]) -> Any:
-    if name not in gymnasium.registry and "/" in name and (game := _make_game(name, arguments)) is not None:
+    if (
+        name not in gymnasium.registry
+        and "/" in name
+        and (game := _make_game(name, arguments)) is not None
+    ):
         return game
     if name not in gymnasium.registry:
         raise PurerlError(f"There is no environment {name}. {suggestion(name, gymnasium.registry)}")
@@ -105,10 +127,14 @@ def _make_registered(name: str, arguments: dict[str, Any]) -> Any:
         family = str(gymnasium.registry[name].entry_point).split(".")
         extra = next((EXTRAS[part] for part in family if part in EXTRAS), None)
         fix = f" In purerl's checkout, run: pip install '.[{extra}]'" if extra else ""
-        raise PurerlError(f"{name} needs a package that is missing: {str(error).split(', run')[0]}.{fix}") from None
+        raise PurerlError(
+            f"{name} needs a package that is missing: {str(error).split(', run')[0]}.{fix}"
+        ) from None
     except TypeError as error:
         if unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
-            raise PurerlError(f"{name} takes no argument {unknown[1]}. Remove it from env.kwargs.") from None
+            raise PurerlError(
+                f"{name} takes no argument {unknown[1]}. Remove it from env.kwargs."
+            ) from None
         raise
 
 

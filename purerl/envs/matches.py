@@ -61,7 +61,13 @@ class Match:
 
 class Matches(Source):
     def __init__(
-        self, games: Sequence[Game], seatings: Sequence[Seating], rival: Rival | None, spec: Spec, board: Board, outcomes: Outcomes
+        self,
+        games: Sequence[Game],
+        seatings: Sequence[Seating],
+        rival: Rival | None,
+        spec: Spec,
+        board: Board,
+        outcomes: Outcomes,
     ) -> None:
         super().__init__(spec, board, outcomes)
         self.matches, self.seatings, self.rival = [Match(game) for game in games], seatings, rival
@@ -100,7 +106,10 @@ class Matches(Source):
             for actions in own["moves"]:
                 self._move(copy, actions)
         acting = self.board.acting
-        return all(np.array_equal(a[acting], b[acting]) for a, b in zip(shown, self.board.observation, strict=True))
+        return all(
+            np.array_equal(a[acting], b[acting])
+            for a, b in zip(shown, self.board.observation, strict=True)
+        )
 
     def render(self) -> Any:
         return self.matches[0].game.env.render()
@@ -111,7 +120,9 @@ class Matches(Source):
 
     def _play(self, copies: Sequence[int], ours: list[Any] | None) -> None:
         """Make our moves, and then the opponents' until every copy waits for one of ours."""
-        while copies := [copy for copy in copies if ours is not None or not self._waits_for_us(copy)]:
+        while copies := [
+            copy for copy in copies if ours is not None or not self._waits_for_us(copy)
+        ]:
             theirs = self._ask_rival(copies)
             for copy in copies:
                 match = self.matches[copy]
@@ -159,7 +170,10 @@ class Matches(Source):
         match.moved.update(actions)
         self._take(copy, match.game.step(actions))
         if not match.to_move:
-            ours, theirs = (sum(match.returns.get(a, 0.0) for a in team) / max(1, len(team)) for team in match.seating)
+            ours, theirs = (
+                sum(match.returns.get(a, 0.0) for a in team) / max(1, len(team))
+                for team in match.seating
+            )
             self._results.append(Result(copy, str(match.seating.ours[0]), ours, theirs))
             self._begin(copy, copy_seeds(match.seed, 1)[0], match.played + 1)
 
@@ -193,6 +207,8 @@ class Matches(Source):
         if sight.observation is not None:
             self.write_next_observation(index, sight.observation)
             if self.spec.masked:
-                outcomes.next_mask[index] = read_mask(self.spec, None, sight.observation, sight.info)
+                outcomes.next_mask[index] = read_mask(
+                    self.spec, None, sight.observation, sight.info
+                )
         if sight.terminated or sight.truncated:
             self.note_ending(sight.info)

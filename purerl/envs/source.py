@@ -97,13 +97,17 @@ class Source(abc.ABC):
     def close(self) -> None: ...
 
     def note_ending(self, info: Mapping[str, Any]) -> None:
-        if found := {str(k): float(v) for k, v in info.items() if isinstance(v, numbers.Real | np.bool_)}:
+        if found := {
+            str(k): float(v) for k, v in info.items() if isinstance(v, numbers.Real | np.bool_)
+        }:
             self.final_infos.append(found)
 
     def shows(self, slot: int, observation: Any) -> bool:
         """Whether the board holds exactly this observation."""
         pairs = zip(self.spec.fields, self.board.observation, strict=True)
-        return all(np.array_equal(np.asarray(f.pick(observation), a.dtype), a[slot]) for f, a in pairs)
+        return all(
+            np.array_equal(np.asarray(f.pick(observation), a.dtype), a[slot]) for f, a in pairs
+        )
 
 
 def read_mask(spec: Spec, env: Any, observation: Any, info: Mapping[str, Any]) -> Array:

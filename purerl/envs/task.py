@@ -41,7 +41,13 @@ class Team(NamedTuple):
 
 
 class Task:
-    def __init__(self, config: Env, *, self_play: bool = False, teams: Mapping[str, Sequence[str]] | None = None) -> None:
+    def __init__(
+        self,
+        config: Env,
+        *,
+        self_play: bool = False,
+        teams: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
         self.config, self.borrowed = config, is_instance(config.id)
         self.kind: Literal["single", "vector", "game"] = "single"
         self.copies = 1 if self.borrowed else config.num_envs
@@ -52,18 +58,37 @@ class Task:
             if is_game(env):
                 self.kind, self.teams = "game", self._game_teams(env, self_play, teams)
             elif self_play:
-                raise PurerlError(f"Self-play needs a PettingZoo game, and {name_of(config.id)} has one agent.")
+                raise PurerlError(
+                    f"Self-play needs a PettingZoo game, and {name_of(config.id)} has one agent."
+                )
             elif isinstance(env, VectorEnv):
                 self.kind, self.copies = "vector", env.num_envs
                 self.teams = {SOLE_TEAM: Team(self._vector_spec(env))}
             else:
                 self.teams = {SOLE_TEAM: Team(self._single_spec(env))}
         if config.workers and (self.kind != "single" or self.borrowed):
-            raise PurerlError("env.workers serves Gymnasium environments given by id, class or factory. Set it to 0.")
+            raise PurerlError(
+                "env.workers serves Gymnasium environments given by id, class or factory. Set it to 0."
+            )
+        self.metadata: Mapping[str, Any] = getattr(env, "metadata", {})
         module = type(env.unwrapped).__module__
-        self.is_light = not self.borrowed and module.startswith(("gymnasium.", "pettingzoo.classic.", "purerl."))
+        self.is_light = not self.borrowed and module.startswith(
+            ("gymnasium.", "pettingzoo.classic.", "purerl.")
+        )
         """Whether making more copies than training uses is known to be harmless."""
         self.tensor_env = self._choose_tensor_env(env)
+
+    def shapes(self) -> Any:
+        """All that a compiled program depends on, as plain data."""
+        teams = {
+            name: [team.spec.fingerprint(), self.copies * team.seats]
+            for name, team in self.teams.items()
+        }
+        return [
+            teams,
+            self.tensor_env
+            and [name_of(type(self.tensor_env)), self.config.model_dump()["kwargs"]],
+        ]
 
     def open(
         self, team: str, board: Board, outcomes: Outcomes, rival: Rival | None = None, **extra: Any
@@ -72,14 +97,18 @@ class Task:
         own, build = self.teams[team], functools.partial(make, self.config, **extra)
         copies = range(len(board.start) // own.seats)
         if self.kind == "game":
-            return Matches([as_game(build()) for _ in copies], own.seatings, rival, own.spec, board, outcomes)
+            return Matches(
+                [as_game(build()) for _ in copies], own.seatings, rival, own.spec, board, outcomes
+            )
         if self.kind == "vector":
             return Vector(build(), own.spec, board, outcomes, borrowed=self.borrowed)
         if self.config.workers and len(copies) > 1:
             return Workers(build, self.config.workers, own.spec, board, outcomes)
         envs = [build() for _ in copies]
         if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise PurerlError(f"{name_of(self.config.id)} returns the same environment each time. Make a new one in it.")
+            raise PurerlError(
+                f"{name_of(self.config.id)} returns the same environment each time. Make a new one in it."
+            )
         return Copies(envs, own.spec, board, outcomes)
 
     def _choose_tensor_env(self, env: Any) -> TensorEnv | None:
@@ -88,7 +117,9 @@ class Task:
             return None
         if isinstance(env, AsGymnasium):
             return env.tensor_env
-        plain = isinstance(config.id, str) and not (config.kwargs or config.wrappers or config.workers)
+        plain = isinstance(config.id, str) and not (
+            config.kwargs or config.wrappers or config.workers
+        )
         # Someone may have registered a task of their own under the same id.
         if plain and config.id in TWINS and type(env.unwrapped).__module__.startswith("gymnasium."):
             twin = TWINS[config.id]()
@@ -111,7 +142,9 @@ class Task:
         if not isinstance(env, gymnasium.Env):
             if hasattr(env, "step"):
                 raise PurerlError(OLD_GYM)
-            raise PurerlError(f"{name_of(self.config.id)} gave a {type(env).__name__}, not an environment.")
+            raise PurerlError(
+                f"{name_of(self.config.id)} gave a {type(env).__name__}, not an environment."
+            )
         try:
             first = env.reset(seed=0)
         except TypeError as error:
@@ -120,19 +153,32 @@ class Task:
             raise
         if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
             raise PurerlError(OLD_GYM)
-        spec = self._spec((env.observation_space, env.action_space), first[1], env.has_wrapper_attr("action_masks"))
+        spec = self._spec(
+            (env.observation_space, env.action_space),
+            first[1],
+            env.has_wrapper_attr("action_masks"),
+        )
         _require_declared_shapes(spec, first[0])
         return spec
 
     def _vector_spec(self, env: VectorEnv) -> Spec:
         _, info = env.reset(seed=0)
-        return self._spec((env.single_observation_space, env.single_action_space), info, method_masks(env) is not None)
+        return self._spec(
+            (env.single_observation_space, env.single_action_space),
+            info,
+            method_masks(env) is not None,
+        )
 
-    def _game_teams(self, env: Any, self_play: bool, given: Mapping[str, Sequence[str]] | None) -> dict[str, Team]:
+    def _game_teams(
+        self, env: Any, self_play: bool, given: Mapping[str, Sequence[str]] | None
+    ) -> dict[str, Team]:
         infos = [sight.info for sight in as_game(env).reset(0).to_move.values()]
         info = {key: value for each in infos for key, value in each.items()}
         agents = list(env.possible_agents)
-        specs = {a: self._spec((env.observation_space(a), env.action_space(a)), info, False) for a in agents}
+        specs = {
+            a: self._spec((env.observation_space(a), env.action_space(a)), info, False)
+            for a in agents
+        }
         sides = two_teams(agents, given) if self_play else {SOLE_TEAM: agents}
         for first, *others in sides.values():
             for other in others:
@@ -147,7 +193,10 @@ class Task:
         one, two = Seating(ours, theirs), Seating(theirs, ours)
         if len(ours) == len(theirs) and not specs[ours[0]].difference(specs[theirs[0]]):
             return {SOLE_TEAM: Team(specs[ours[0]], (one, two), SOLE_TEAM)}
-        return {name: Team(specs[ours[0]], (one,), other), other: Team(specs[theirs[0]], (two,), name)}
+        return {
+            name: Team(specs[ours[0]], (one,), other),
+            other: Team(specs[theirs[0]], (two,), name),
+        }
 
 
 def _require_declared_shapes(spec: Spec, observation: Any) -> None:

@@ -14,7 +14,9 @@ from purerl.envs.source import Board, Outcomes, Source, copy_seeds, read_mask
 
 
 class Vector(Source):
-    def __init__(self, env: VectorEnv, spec: Spec, board: Board, outcomes: Outcomes, *, borrowed: bool) -> None:
+    def __init__(
+        self, env: VectorEnv, spec: Spec, board: Board, outcomes: Outcomes, *, borrowed: bool
+    ) -> None:
         super().__init__(spec, board, outcomes)
         self.env, self.borrowed = env, borrowed
         self.mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
@@ -32,11 +34,20 @@ class Vector(Source):
 
     def step(self, t: int) -> None:
         board, outcomes = self.board, self.outcomes
-        parts = (array.astype(part.space.dtype) for part, array in zip(self.spec.parts, board.action, strict=True))
-        observation, reward, terminated, truncated, info = self.env.step(nest(self.spec.action_space, parts))
+        parts = (
+            array.astype(part.space.dtype)
+            for part, array in zip(self.spec.parts, board.action, strict=True)
+        )
+        observation, reward, terminated, truncated, info = self.env.step(
+            nest(self.spec.action_space, parts)
+        )
         self._show(slice(None), observation, info)
         self.write_next_observation(t, observation)
-        outcomes.reward[t], outcomes.terminated[t], outcomes.truncated[t] = reward, terminated, truncated
+        outcomes.reward[t], outcomes.terminated[t], outcomes.truncated[t] = (
+            reward,
+            terminated,
+            truncated,
+        )
         if self.spec.masked:
             outcomes.next_mask[t] = board.mask
         ended = outcomes.terminated[t] | outcomes.truncated[t]
@@ -90,7 +101,9 @@ class Vector(Source):
         if isinstance(rows, tuple) and self.spec.mask_source == "observation":
             return np.concatenate(rows, axis=1)
         everything = np.ones(self.spec.choices, bool)
-        return np.stack([everything if row is None else self.spec.flatten_mask(row) for row in rows])
+        return np.stack(
+            [everything if row is None else self.spec.flatten_mask(row) for row in rows]
+        )
 
     def _finish(self, t: int, slot: int, info: Mapping[str, Any]) -> None:
         own = _info_of(info, slot)
@@ -98,8 +111,12 @@ class Vector(Source):
             final, own = own["final_obs"], own.get("final_info", own)
             self.write_next_observation((t, slot), final)
             if self.spec.masked:
-                known = self.spec.mask_source != "method"  # The method already speaks of the next episode.
-                self.outcomes.next_mask[t, slot] = read_mask(self.spec, None, final, own) if known else True
+                known = (
+                    self.spec.mask_source != "method"
+                )  # The method already speaks of the next episode.
+                self.outcomes.next_mask[t, slot] = (
+                    read_mask(self.spec, None, final, own) if known else True
+                )
         self.note_ending(own)
 
 
@@ -107,7 +124,9 @@ def method_masks(env: Any) -> Any:
     """Each copy's `action_masks()`, or `None` if there is no such method."""
     if hasattr(env, "action_masks"):
         return env.action_masks()
-    if hasattr(env.unwrapped, "call") and all(env.unwrapped.call("has_wrapper_attr", "action_masks")):
+    if hasattr(env.unwrapped, "call") and all(
+        env.unwrapped.call("has_wrapper_attr", "action_masks")
+    ):
         return env.unwrapped.call("action_masks")
     return None
 

@@ -31,7 +31,9 @@ class WorkerError(RuntimeError):
 class Workers(Source):
     """Workers are fresh interpreters that import no torch, and end when their pipe closes."""
 
-    def __init__(self, make: Callable[[], Any], workers: int, spec: Spec, board: Board, outcomes: Outcomes) -> None:
+    def __init__(
+        self, make: Callable[[], Any], workers: int, spec: Spec, board: Board, outcomes: Outcomes
+    ) -> None:
         super().__init__(spec, board, outcomes)
         slots = len(board.start)
         self._pipes: list[Connection] = []
@@ -39,7 +41,9 @@ class Workers(Source):
         with tempfile.NamedTemporaryFile(prefix="purerl-") as file:
             self._shared_board, self._shared_row = _shared_arrays(file.name, "w+", spec, slots)
             for share in np.array_split(np.arange(slots), min(workers, slots)):
-                self._start((make, spec, file.name, slots, slice(int(share[0]), int(share[-1]) + 1)))
+                self._start(
+                    (make, spec, file.name, slots, slice(int(share[0]), int(share[-1]) + 1))
+                )
             self._answers()
         self._board_pairs = _pairs(board, self._shared_board)
         self._outcome_pairs = _pairs(outcomes, self._shared_row)
@@ -105,7 +109,10 @@ class Workers(Source):
             try:
                 result, infos = pipe.recv()
             except (EOFError, ConnectionError):
-                result, infos = PurerlError(f"An environment worker died with exit code {process.wait()}."), []
+                result, infos = (
+                    PurerlError(f"An environment worker died with exit code {process.wait()}."),
+                    [],
+                )
             if isinstance(result, Exception):
                 self.close()
                 raise result
@@ -123,7 +130,10 @@ def _shared_arrays(path: str, mode: Any, spec: Spec, slots: int) -> tuple[Board,
     arrays, structure = optree.tree_flatten(template)
     offsets = np.cumsum([0, *(-(-array.nbytes // 64) * 64 for array in arrays)]).tolist()
     memory = np.memmap(path, np.uint8, mode, shape=offsets[-1])
-    shared = [np.ndarray(a.shape, a.dtype, memory, offset) for a, offset in zip(arrays, offsets, strict=False)]
+    shared = [
+        np.ndarray(a.shape, a.dtype, memory, offset)
+        for a, offset in zip(arrays, offsets, strict=False)
+    ]
     for array, initial in zip(shared, arrays, strict=True) if mode == "w+" else ():
         array[...] = initial
     return structure.unflatten(shared)  # type: ignore[return-value]
@@ -153,7 +163,11 @@ def _main(pipe: Connection) -> None:
         # The class by its importable name, as this file runs as `__main__`.
         from purerl.envs.workers import WorkerError
 
-        failure = error if isinstance(error, PurerlError) else WorkerError(f"{error!r} in a worker:\n{traceback.format_exc()}")
+        failure = (
+            error
+            if isinstance(error, PurerlError)
+            else WorkerError(f"{error!r} in a worker:\n{traceback.format_exc()}")
+        )
         with contextlib.suppress(OSError):
             pipe.send((failure, []))
 

@@ -61,7 +61,9 @@ class Inputs:
     def scaled(self, observation: Observation, moments: tuple[Moments | None, ...]) -> Observation:
         """In the declared shapes: categories counted from 0, pixels in 0..1, the rest normalised."""
         scaled = []
-        for each, scale, value, own in zip(self.each, self._scales, observation, moments, strict=True):
+        for each, scale, value, own in zip(
+            self.each, self._scales, observation, moments, strict=True
+        ):
             if each.categorical:
                 value = value.long()
                 value = value - constant(each.field.start, value)

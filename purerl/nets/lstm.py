@@ -39,7 +39,9 @@ class LSTM(nn.Module):
             memory = drive.new_zeros((*leading, 2 * self.width))
         if history is None:
             return step(drive, self.from_hidden, memory)
-        keep, advance = ((flag[..., None]).to(drive.dtype) for flag in (~history.start, history.advance))
+        keep, advance = (
+            (flag[..., None]).to(drive.dtype) for flag in (~history.start, history.advance)
+        )
         return Unroll.apply(drive, self.from_hidden, memory, keep, advance)  # type: ignore[no-any-return]
 
 
@@ -58,7 +60,9 @@ def step(drive: Tensor, weight: Tensor, memory: Tensor) -> Tensor:
     return torch.cat([read * cell.tanh(), cell], -1)
 
 
-def _forwards(drive: Tensor, weight: Tensor, memory: Tensor, keep: Tensor, advance: Tensor) -> Tensor:
+def _forwards(
+    drive: Tensor, weight: Tensor, memory: Tensor, keep: Tensor, advance: Tensor
+) -> Tensor:
     memories = []
     for now, kept, moves in zip(*(x.unbind(-3) for x in (drive, keep, advance)), strict=True):
         memory = torch.lerp(memory, step(now, weight, memory * kept), moves)
@@ -96,7 +100,9 @@ def _operator(loop: Callable[..., Any], returns: str, shapes: Callable[..., Any]
     def batched(info: Any, axes: tuple[int | None, ...], *tensors: Tensor) -> tuple[Any, Any]:
         result = operator(
             *(
-                tensor.expand(info.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+                tensor.expand(info.batch_size, *tensor.shape)
+                if axis is None
+                else tensor.movedim(axis, 0)
                 for tensor, axis in zip(tensors, axes, strict=True)
             )
         )
@@ -108,7 +114,9 @@ def _operator(loop: Callable[..., Any], returns: str, shapes: Callable[..., Any]
 
 _LIBRARY = torch.library.Library("purerl", "FRAGMENT")
 _run_forwards = _operator(
-    _forwards, "Tensor", lambda drive, _, memory, *__: drive.new_empty(*drive.shape[:-1], memory.shape[-1])
+    _forwards,
+    "Tensor",
+    lambda drive, _, memory, *__: drive.new_empty(*drive.shape[:-1], memory.shape[-1]),
 )
 _run_backwards = _operator(
     _backwards,
@@ -126,7 +134,9 @@ class Unroll(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(drive: Tensor, weight: Tensor, memory: Tensor, keep: Tensor, advance: Tensor) -> Tensor:
+    def forward(
+        drive: Tensor, weight: Tensor, memory: Tensor, keep: Tensor, advance: Tensor
+    ) -> Tensor:
         return _run_forwards(drive, weight, memory, keep, advance)  # type: ignore[no-any-return]
 
     @staticmethod

@@ -28,6 +28,8 @@ def weights_of(module: nn.Module) -> tuple[Weights, Weights]:
     return trained, frozen
 
 
-def apply(module: nn.Module, trained: Weights, frozen: Weights, *arguments: Any, tied: bool = True) -> Any:
+def apply(
+    module: nn.Module, trained: Weights, frozen: Weights, *arguments: Any, tied: bool = True
+) -> Any:
     """Call a module with the given weights. Looking for `tied` ones takes longer than a small call."""
     return functional_call(module, {**trained, **frozen}, arguments, tie_weights=tied)

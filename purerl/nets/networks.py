@@ -48,11 +48,15 @@ class Networks:
                 "net.actor and net.critic replace a whole network, so they cannot be combined "
                 "with net.shared or net.memory. Give your module as net.encoder instead."
             )
-        self.shared = bool(self.inputs.layouts()) and not whole if net.shared is None else net.shared
+        self.shared = (
+            bool(self.inputs.layouts()) and not whole if net.shared is None else net.shared
+        )
         self._tied = bool(net.user_modules())
         with seeded(0):
             self.modules = self._build()
-        own = [m for top in self.modules.values() for m in top.modules() if isinstance(m, UserModule)]
+        own = [
+            m for top in self.modules.values() for m in top.modules() if isinstance(m, UserModule)
+        ]
         self.vmap_obstacle = next(filter(None, (module.vmap_obstacle() for module in own)), None)
         copies = {"critic": heads.q_critics or 1}
         self.memory_widths = {
@@ -121,7 +125,11 @@ class Networks:
         continuous: Gaussian | SquashedGaussian | None = None
         if size:
             own = not self.heads.state_dependent_std
-            log_std = params["actor"][SPREAD] if own else output[..., size:logits_from].clamp(*LOG_STD_RANGE)
+            log_std = (
+                params["actor"][SPREAD]
+                if own
+                else output[..., size:logits_from].clamp(*LOG_STD_RANGE)
+            )
             gaussian = Gaussian(output[..., :size], log_std)
             continuous = SquashedGaussian(gaussian) if self.heads.squashed else gaussian
         if not self.spec.branches:
@@ -173,7 +181,9 @@ class Networks:
         modules: dict[str, Tower | UserTower] = {}
         self._below: Inputs | int = self.inputs
         if self.shared:
-            modules["trunk"] = Tower(spec, self.inputs, net, heads, layer_norm=heads.critic_layer_norm)
+            modules["trunk"] = Tower(
+                spec, self.inputs, net, heads, layer_norm=heads.critic_layer_norm
+            )
             self._below = modules["trunk"].features
         outputs = spec.continuous * (1 + heads.state_dependent_std) + spec.choices
         modules["actor"] = (
@@ -190,4 +200,6 @@ class Networks:
         if net.critic:
             return UserTower(net.critic, spec, self.inputs, outputs, action_size)
         norm = heads.critic_layer_norm
-        return Tower(spec, self._below, net, heads, outputs, action_size=action_size, layer_norm=norm)
+        return Tower(
+            spec, self._below, net, heads, outputs, action_size=action_size, layer_norm=norm
+        )

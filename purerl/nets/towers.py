@@ -42,7 +42,9 @@ class Tower(nn.Module):
         self.action_first = isinstance(inputs, Inputs) and not net.memory and bool(hidden)
 
         if isinstance(inputs, Inputs):
-            self.encoder = UserModule(net.encoder, spec, inputs) if net.encoder else Encoder(inputs, net)
+            self.encoder = (
+                UserModule(net.encoder, spec, inputs) if net.encoder else Encoder(inputs, net)
+            )
             widths = [self.encoder.features + action_size * self.action_first, *hidden]
         else:
             widths = [inputs]
@@ -95,7 +97,11 @@ class UserTower(UserModule):
     lstm = None
 
     def forward(  # type: ignore[override]
-        self, given: Observation, memory: None, history: History | None, action: Tensor | None = None
+        self,
+        given: Observation,
+        memory: None,
+        history: History | None,
+        action: Tensor | None = None,
     ) -> tuple[Tensor, None]:
         return super().forward(given, action), None
 

@@ -11,9 +11,9 @@ from purerl.core.names import find_class, name_of
 from purerl.core.spaces import nest
 from purerl.core.spec import Spec
 from purerl.core.state import Observation
+from purerl.core.trees import tree_stack
 from purerl.nets.inputs import Inputs
 from purerl.nets.modules import apply, weights_of
-from purerl.core.trees import tree_stack
 
 PROBE_BATCH = 2
 
@@ -22,7 +22,12 @@ class UserModule(nn.Module):
     """Calls the user's module on one flat batch, nested as the observation space is."""
 
     def __init__(
-        self, code: Any, spec: Spec, inputs: Inputs, outputs: int | None = None, action_size: int = 0
+        self,
+        code: Any,
+        spec: Spec,
+        inputs: Inputs,
+        outputs: int | None = None,
+        action_size: int = 0,
     ) -> None:
         super().__init__()
         self.name, self.space, self.inputs = name_of(code), spec.observation_space, inputs
@@ -50,7 +55,9 @@ class UserModule(nn.Module):
         stacked = tree_stack([(*weights_of(self.module), self._example)] * 2)
         try:
             with warnings.catch_warnings(action="ignore"):
-                torch.vmap(lambda trained, frozen, given: apply(self.module, trained, frozen, *given))(*stacked)
+                torch.vmap(
+                    lambda trained, frozen, given: apply(self.module, trained, frozen, *given)
+                )(*stacked)
         except Exception as error:
             return f"{self.name} cannot run under vmap ({first_line(error)})"
         return None

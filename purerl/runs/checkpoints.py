@@ -27,7 +27,9 @@ def fill_from(tree: Any, arrays: dict[str, Array], origin: object) -> None:
     """Overwrite every tensor of a tree with the saved one of its name."""
     for name, leaf in named_leaves(tree).items():
         if name not in arrays:
-            raise PurerlError(f"{origin} lacks the tensor {name}. Was it written with other settings?")
+            raise PurerlError(
+                f"{origin} lacks the tensor {name}. Was it written with other settings?"
+            )
         if tuple(leaf.shape) != arrays[name].shape:
             raise PurerlError(
                 f"In {origin}, {name} has shape {list(arrays[name].shape)}, but these settings "
@@ -61,9 +63,13 @@ class Checkpoints:
         if which not in ("last", "best"):
             raise PurerlError(f"The policy is 'last' or 'best', not {which!r}.")
         if which == "best" and not self.best.is_file():
-            raise PurerlError(f"{self.folder.path} has no best policy, as it was never evaluated. Use the last.")
+            raise PurerlError(
+                f"{self.folder.path} has no best policy, as it was never evaluated. Use the last."
+            )
         if which == "last" and not self.all():
-            raise PurerlError(f"{self.folder.path} has no checkpoint yet. Continue it with purerl resume.")
+            raise PurerlError(
+                f"{self.folder.path} has no checkpoint yet. Continue it with purerl resume."
+            )
         return self.best if which == "best" else self.all()[-1]
 
     def save(self, env_steps: int, data: dict[str, Any], keep: int) -> None:

@@ -22,12 +22,21 @@ def read_episodes(demos: str | Sequence[Episode], spec: Spec) -> Sequence[Episod
         dataset = minari.load_dataset(demos)
     except (FileNotFoundError, ValueError):
         known = minari.list_local_datasets()
-        hint = suggestion(demos, known) if known else "Make one with purerl record, or use minari download."
+        hint = (
+            suggestion(demos, known)
+            if known
+            else "Make one with purerl record, or use minari download."
+        )
         raise PurerlError(f"There is no local Minari dataset {demos}. {hint}") from None
     if difference := spec.difference(Spec(dataset.observation_space, dataset.action_space)):
         raise PurerlError(f"The dataset {demos} does not fit the environment: its {difference}.")
     return [
-        Episode(each.observations, each.actions, bool(each.terminations[-1]), (each.infos or {}).get(MASK_KEY))
+        Episode(
+            each.observations,
+            each.actions,
+            bool(each.terminations[-1]),
+            (each.infos or {}).get(MASK_KEY),
+        )
         for each in dataset.iterate_episodes()
     ]
 
@@ -37,12 +46,18 @@ def require_free_name(dataset_id: str) -> None:
     try:
         minari.dataset.minari_dataset.parse_dataset_id(dataset_id)
     except (ValueError, TypeError):
-        raise PurerlError(f"{dataset_id!r} is not a dataset id. Use one like me/expert-v0.") from None
+        raise PurerlError(
+            f"{dataset_id!r} is not a dataset id. Use one like me/expert-v0."
+        ) from None
     if minari.storage.get_dataset_path(dataset_id).exists():
-        raise PurerlError(f"The dataset {dataset_id} exists. Choose another id, or run: minari delete {dataset_id}")
+        raise PurerlError(
+            f"The dataset {dataset_id} exists. Choose another id, or run: minari delete {dataset_id}"
+        )
 
 
-def write_dataset(dataset_id: str, spec: Spec, episodes: Sequence[tuple[Episode, Any]], description: str) -> None:
+def write_dataset(
+    dataset_id: str, spec: Spec, episodes: Sequence[tuple[Episode, Any]], description: str
+) -> None:
     """episodes: each with its rewards."""
     minari = import_extra("minari", "demos")
     buffers = []

@@ -61,7 +61,10 @@ def _outline(value: Any, path: str, arrays: dict[str, Array]) -> Any:
         items = [inner(index, item) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"items": items}
     if isinstance(value, np.generic):
-        return {"scalar": value.item(), "dtype": value.dtype.name if value.dtype.kind in "biuf" else "str"}
+        return {
+            "scalar": value.item(),
+            "dtype": value.dtype.name if value.dtype.kind in "biuf" else "str",
+        }
     if isinstance(value, Tensor):
         return {"tensor": inner("tensor", value.numpy(force=True))}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -76,7 +79,10 @@ def _outline(value: Any, path: str, arrays: dict[str, Array]) -> Any:
 
 def _are_alike(values: Any) -> bool:
     first = values[0]
-    return all(isinstance(v, np.ndarray) and (v.shape, v.dtype) == (first.shape, first.dtype) for v in values)
+    return all(
+        isinstance(v, np.ndarray) and (v.shape, v.dtype) == (first.shape, first.dtype)
+        for v in values
+    )
 
 
 def _fill(outline: Any, arrays: dict[str, Array], path: Path) -> Any:

@@ -50,6 +50,13 @@ class RunFolder:
     def exists(self) -> bool:
         return self.config_file.is_file()
 
+    def is_used(self) -> bool:
+        """Whether a new run here would overwrite something."""
+        return any(
+            path.exists()
+            for path in (self.config_file, self.metrics_file, self.summary_file, self.checkpoints)
+        )
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Be the folder's only writer. The claim also ends with this process."""
@@ -61,7 +68,9 @@ class RunFolder:
                 f"Another process is training in {self.path}. Stop it, or choose another run_dir."
             ) from None
         except OSError as error:
-            raise PurerlError(f"Cannot write to {self.path}: {error.strerror}. Choose another run_dir.") from None
+            raise PurerlError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another run_dir."
+            ) from None
         try:
             yield
         finally:

@@ -28,7 +28,9 @@ class Policy:
     def __init__(self, agent: Agent, state: State, numbers: Mapping[str, float]) -> None:
         self.agent, self.spec = agent, agent.spec
         self.state = tree_map(lambda leaf: leaf.to("cpu", copy=True), policy_part(state))
-        self.numbers = {name: torch.tensor(value) for name, value in numbers.items() if name != "warming_up"}
+        self.numbers = {
+            name: torch.tensor(value) for name, value in numbers.items() if name != "warming_up"
+        }
         self.generator = np.random.default_rng()
         """Where sampled actions come from. Replace it to make them repeatable."""
 
@@ -36,22 +38,35 @@ class Policy:
     def params(self) -> Params:
         """The pytree of tensors by network, frozen ones included."""
         frozen = self.state.frozen
-        return {name: own | frozen[name] if name in frozen else own for name, own in self.state.params.items()}
+        return {
+            name: own | frozen[name] if name in frozen else own
+            for name, own in self.state.params.items()
+        }
 
     def act(
-        self, observation: Any, memory: Array | None = None, mask: Any = None, deterministic: bool = True
+        self,
+        observation: Any,
+        memory: Array | None = None,
+        mask: Any = None,
+        deterministic: bool = True,
     ) -> tuple[Any, Array | None]:
         """An action that the environment accepts, for one raw observation; and the next memory."""
         noise = None if deterministic else sample_noise(self.spec, 1, self.generator)
         with torch.inference_mode():
             parts, after = self.act_on_batch(*self._batch_of_one(observation, memory, mask), noise)
-        flat = np.concatenate([after[name][0].numpy() for name in self.agent.nets.memory_widths]) if after else None
+        flat = (
+            np.concatenate([after[name][0].numpy() for name in self.agent.nets.memory_widths])
+            if after
+            else None
+        )
         return self.spec.split_actions([part.numpy() for part in parts])[0], flat
 
     def value(self, observation: Any, memory: Array | None = None, mask: Any = None) -> float:
         """The task's value in its own units. `memory` is the one that `act` would be given."""
         with torch.inference_mode():
-            return float(self.agent.value(self.state, *self._batch_of_one(observation, memory, mask)))
+            return float(
+                self.agent.value(self.state, *self._batch_of_one(observation, memory, mask))
+            )
 
     def act_on_batch(
         self, observation: Observation, mask: Tensor | None, memory: Memory, noise: Noise | None
@@ -59,7 +74,9 @@ class Policy:
         action, memory = self.agent.act(self.state, observation, mask, memory, noise, self.numbers)
         return environment_action(self.spec, action), memory
 
-    def _batch_of_one(self, observation: Any, memory: Array | None, mask: Any) -> tuple[Observation, Tensor | None, Memory]:
+    def _batch_of_one(
+        self, observation: Any, memory: Array | None, mask: Any
+    ) -> tuple[Observation, Tensor | None, Memory]:
         fields = []
         for field in self.spec.fields:
             try:
@@ -77,13 +94,21 @@ class Policy:
         return tuple(fields), self._mask(mask), self._memory(memory)
 
     def _mask(self, mask: Any) -> Tensor | None:
-        return None if mask is None else torch.from_numpy(self.spec.flatten_mask(mask).astype(bool)[None])
+        return (
+            None
+            if mask is None
+            else torch.from_numpy(self.spec.flatten_mask(mask).astype(bool)[None])
+        )
 
     def _memory(self, memory: Array | None) -> Memory:
         widths = self.agent.nets.memory_widths
         if memory is None or not widths:
             return self.agent.nets.new_memory(1)
-        pieces = torch.from_numpy(np.array(memory, np.float32)).reshape(1, -1).split(list(widths.values()), -1)
+        pieces = (
+            torch.from_numpy(np.array(memory, np.float32))
+            .reshape(1, -1)
+            .split(list(widths.values()), -1)
+        )
         return dict(zip(widths, pieces, strict=True))
 
 
@@ -98,14 +123,19 @@ def sample_noise(spec: Spec, count: int, generator: np.random.Generator) -> Nois
 def saved_team(saved: Mapping[str, Any], team: str | None) -> dict[str, Any]:
     teams = saved["teams"]
     if team is None and len(teams) > 1:
-        raise PurerlError(f"This run trained the teams {' and '.join(teams)}. Say which, with team.")
+        raise PurerlError(
+            f"This run trained the teams {' and '.join(teams)}. Say which, with team."
+        )
     if team is not None and team not in teams:
         raise PurerlError(f"This run has no team {team}. {suggestion(team, teams)}")
     return dict(teams[next(iter(teams)) if team is None else team])
 
 
 def load_policy(
-    run_dir: str | os.PathLike[str], which: Which = "last", team: str | None = None, changes: Mapping[str, Any] | None = None
+    run_dir: str | os.PathLike[str],
+    which: Which = "last",
+    team: str | None = None,
+    changes: Mapping[str, Any] | None = None,
 ) -> Policy:
     folder = RunFolder(run_dir)
     experiment = read_experiment(folder, changes or {})

@@ -19,14 +19,18 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     return result
 
 
-def read_experiment(folder: RunFolder, changes: Mapping[str, Any], *, with_env: bool = False) -> Experiment:
+def read_experiment(
+    folder: RunFolder, changes: Mapping[str, Any], *, with_env: bool = False
+) -> Experiment:
     """`changes` come from the caller, and so are trusted. Only `with_env` may its environment be made."""
     saved = folder.read_config()
     _refuse_modules_inside(folder.path, saved, changes)
     experiment = Experiment.parse(merged(saved, changes) | {"run_dir": str(folder.path)})
     if with_env:
         env = changes.get("env", {})
-        require_plain_names(experiment.env, set(env) if isinstance(env, Mapping) else {"id", "wrappers"})
+        require_plain_names(
+            experiment.env, set(env) if isinstance(env, Mapping) else {"id", "wrappers"}
+        )
     return experiment
 
 

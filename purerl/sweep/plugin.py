@@ -1,1 +1,35 @@
-"""The entry that Hydra finds as `hydra_plugins.purerl_launcher`."""
+"""purerl's Hydra launcher. The wheel installs this file as `hydra_plugins.purerl_launcher`.
+
+Every Hydra program on the machine imports it at start, so it imports nothing heavy.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.plugins.launcher import Launcher
+
+
+class PopulationLauncher(Launcher):
+    """Hands a sweeper's whole batch to purerl, which trains it as populations."""
+
+    def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
+        from purerl.sweep.composing import compose_once
+
+        self.task_function, self.config = task_function, config
+        self.compose = compose_once(hydra_context.config_loader)
+
+    def launch(
+        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
+    ) -> Sequence[JobReturn]:
+        configs = [self.compose(self.config, list(overrides)) for overrides in job_overrides]
+        scores = self.task_function.run_batch(configs, self.config.hydra.sweep.dir)
+        return [
+            JobReturn(
+                overrides=list(overrides),
+                cfg=config,
+                status=JobStatus.COMPLETED,
+                _return_value=score,
+            )
+            for overrides, config, score in zip(job_overrides, configs, scores, strict=True)
+        ]

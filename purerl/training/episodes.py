@@ -28,7 +28,9 @@ class Episodes:
         data: Any = rollout
         running = np.array([data.reward * data.valid, data.valid], np.float64).cumsum(1)
         ticks, slots = ((data.terminated | data.truncated) & data.valid).nonzero()
-        for slot, (reward, steps) in zip(slots.tolist(), running[:, ticks, slots].T.tolist(), strict=True):
+        for slot, (reward, steps) in zip(
+            slots.tolist(), running[:, ticks, slots].T.tolist(), strict=True
+        ):
             self.recent.append(float(self.open[0, slot]) + reward)
             self._count("episode/return", self.recent[-1])
             self._count("episode/length", float(self.open[1, slot]) + steps)
@@ -69,7 +71,13 @@ def require_finite(spec: Spec, rollout: Batch, env_steps: int) -> None:
     if all(array.dtype.kind != "f" or np.isfinite(array).all() for array in arrays):
         return
     names = ["reward", *(field.name("observation") for field in 2 * spec.fields)]
-    faults = [(*np.argwhere(bad)[0][:2].tolist(), k) for k, a in enumerate(arrays) if (bad := ~np.isfinite(a)).any()]
+    faults = [
+        (*np.argwhere(bad)[0][:2].tolist(), k)
+        for k, a in enumerate(arrays)
+        if (bad := ~np.isfinite(a)).any()
+    ]
     tick, slot, index = min(faults)
     step = env_steps + int(data.valid[:tick].sum()) + slot + 1
-    raise PurerlError(f"Environment {slot} returned NaN or infinity in {names[index]} at step {step}.")
+    raise PurerlError(
+        f"Environment {slot} returned NaN or infinity in {names[index]} at step {step}."
+    )

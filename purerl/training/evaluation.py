@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,7 +40,9 @@ class Evaluation:
             "cut_off": self.cut_off,
         }
         for seat, result in self.results:
-            counts = summary.setdefault("seats", {}).setdefault(seat, {"wins": 0, "draws": 0, "losses": 0})
+            counts = summary.setdefault("seats", {}).setdefault(
+                seat, {"wins": 0, "draws": 0, "losses": 0}
+            )
             counts[("losses", "draws", "wins")[result + 1]] += 1
         return summary
 
@@ -48,8 +50,20 @@ class Evaluation:
 class Player:
     """Fills in a board's actions, with a policy or uniformly at random."""
 
-    def __init__(self, spec: Spec, slots: int, policy: Policy | None, deterministic: bool, generator: np.random.Generator) -> None:
-        self.spec, self.policy, self.deterministic, self.generator = spec, policy, deterministic, generator
+    def __init__(
+        self,
+        spec: Spec,
+        slots: int,
+        policy: Policy | None,
+        deterministic: bool,
+        generator: np.random.Generator,
+    ) -> None:
+        self.spec, self.policy, self.deterministic, self.generator = (
+            spec,
+            policy,
+            deterministic,
+            generator,
+        )
         self.board = Board.empty(spec, slots)
         self._tensors = tree_map(torch.from_numpy, self.board)
         memory = policy.agent.nets.new_memory(slots) if policy else {}
@@ -58,9 +72,15 @@ class Player:
     @torch.inference_mode()
     def act(self) -> None:
         board = self._tensors
-        noise = None if self.policy and self.deterministic else sample_noise(self.spec, len(board.start), self.generator)
+        noise = (
+            None
+            if self.policy and self.deterministic
+            else sample_noise(self.spec, len(board.start), self.generator)
+        )
         if self.policy is None:
-            parts = environment_action(self.spec, uniform_action(self.spec, noise or {}, board.mask))
+            parts = environment_action(
+                self.spec, uniform_action(self.spec, noise or {}, board.mask)
+            )
         else:
             memory = select(board.start, tree_map(torch.zeros_like, self._memory), self._memory)
             parts, after = self.policy.act_on_batch(board.observation, board.mask, memory, noise)
@@ -86,25 +106,55 @@ def play_episodes(
 
     `None` for a policy is a random player. A watcher sees one copy at a time.
     """
-    own, generator = task.teams[team], random_stream(seed, "evaluation")
+    generator = random_stream(seed, "evaluation")
     most = 1 if watch else MOST_COPIES if task.is_light else task.copies
-    copies = task.copies if task.kind == "vector" else math.ceil(episodes / math.ceil(episodes / most))
-    player = Player(own.spec, copies * own.seats, policy, deterministic, generator)
-    rival = None
-    if own.rival:
-        other = Player(task.teams[own.rival].spec, copies * len(own.seatings[0].theirs), opponent, deterministic, generator)
-        rival = Rival(other.spec, other.board, other.act)
-
+    copies = (
+        task.copies if task.kind == "vector" else math.ceil(episodes / math.ceil(episodes / most))
+    )
     evaluation, first_seed = Evaluation(), int(generator.integers(2**31))
-    outcomes = Outcomes.empty(own.spec, 1, copies * own.seats)
-    with contextlib.closing(task.open(team, player.board, outcomes, rival, **env_arguments)) as source:
+    with open_with_players(
+        task, team, copies, policy, opponent, deterministic, generator, **env_arguments
+    ) as (source, player):
         for played in range(0, episodes, copies):
             source.reset(first_seed + played)
-            _play_round(source, player, np.arange(copies) < episodes - played, max_steps, watch, evaluation)
+            _play_round(
+                source, player, np.arange(copies) < episodes - played, max_steps, watch, evaluation
+            )
     return evaluation
 
 
-def _play_round(source: Source, player: Player, live: Array, max_steps: int, watch: Watcher | None, evaluation: Evaluation) -> None:
+@contextlib.contextmanager
+def open_with_players(
+    task: Task,
+    team: str,
+    copies: int,
+    policy: Policy | None,
+    opponent: Policy | None,
+    deterministic: bool,
+    generator: np.random.Generator,
+    **env_arguments: Any,
+) -> Iterator[tuple[Source, Player]]:
+    own, rival = task.teams[team], None
+    player = Player(own.spec, copies * own.seats, policy, deterministic, generator)
+    if own.rival:
+        theirs = task.teams[own.rival]
+        other = Player(theirs.spec, copies * theirs.seats, opponent, deterministic, generator)
+        rival = Rival(other.spec, other.board, other.act)
+    outcomes = Outcomes.empty(own.spec, 1, copies * own.seats)
+    with contextlib.closing(
+        task.open(team, player.board, outcomes, rival, **env_arguments)
+    ) as source:
+        yield source, player
+
+
+def _play_round(
+    source: Source,
+    player: Player,
+    live: Array,
+    max_steps: int,
+    watch: Watcher | None,
+    evaluation: Evaluation,
+) -> None:
     outcomes, wanted = source.outcomes, int(live.sum())
     seats = outcomes.valid.size // len(live)
     returns = np.zeros(len(live))

@@ -44,7 +44,11 @@ class Journal:
         self.error: Exception | None = None
         self.ended = False
         self.mirror: WandbMirror | None = None
-        self.summary: dict[str, Any] = {"env_steps": 0, "compiled": False, "seconds": 0.0} | folder.read_summary()
+        self.summary: dict[str, Any] = {
+            "env_steps": 0,
+            "compiled": False,
+            "seconds": 0.0,
+        } | folder.read_summary()
         self.summary |= {"status": "interrupted", "eval_return": None, "error": None}
         self.summary.setdefault("run_id", secrets.token_hex(8))
         self._saved_steps = self._logged_steps = self._seen_steps = 0
@@ -57,8 +61,11 @@ class Journal:
         self.folder.write_summary(self.summary)
         if (wandb := self.experiment.wandb).mode != "disabled":
             self.mirror = WandbMirror(
-                **wandb.model_dump(), run_id=self.summary["run_id"], folder=self.folder.path,
-                config=self.experiment.to_data(), notify=self.listener.note,
+                **wandb.model_dump(),
+                run_id=self.summary["run_id"],
+                folder=self.folder.path,
+                config=self.experiment.to_data(),
+                notify=self.listener.note,
             )
 
     def start(self, member: Member, runtime: dict[str, Any], compile_seconds: float) -> None:
@@ -67,10 +74,21 @@ class Journal:
         if paths := self.checkpoints.all():
             saved = read_file(paths[-1])
             if not member.restore(saved, paths[-1], self.checkpoints):
-                self.listener.note("The environments' state could not be restored, so their open episodes restart.")
-            if changes := [f"{k} was {v}, now {runtime.get(k)}" for k, v in saved["runtime"].items() if runtime.get(k) != v]:
-                self.listener.note(f"Rounding may differ from an unbroken run: {'; '.join(changes)}.")
-            if member.env_steps < self.experiment.total_steps and not member.numbers(member.team)["lr"]:
+                self.listener.note(
+                    "The environments' state could not be restored, so their open episodes restart."
+                )
+            if changes := [
+                f"{k} was {v}, now {runtime.get(k)}"
+                for k, v in saved["runtime"].items()
+                if runtime.get(k) != v
+            ]:
+                self.listener.note(
+                    f"Rounding may differ from an unbroken run: {'; '.join(changes)}."
+                )
+            if (
+                member.env_steps < self.experiment.total_steps
+                and not member.numbers(member.team)["lr"]
+            ):
                 self.listener.note(
                     "The learning rate's schedule has already reached zero, and stays there. To train on, "
                     f"start a new run with init_from={self.name}."
@@ -83,7 +101,11 @@ class Journal:
             member.begin()
         self.folder.rewind_metrics(member.env_steps)
         self._saved_steps = self._seen_steps = self._speed_steps = member.env_steps
-        layouts = {k: v for agent in member.plan.agents.values() for k, v in agent.nets.inputs.layouts().items()}
+        layouts = {
+            k: v
+            for agent in member.plan.agents.values()
+            for k, v in agent.nets.inputs.layouts().items()
+        }
         self.summary |= runtime | {"compile_seconds": compile_seconds, "image_layouts": layouts}
         self._write_summary(member)
         self._clock = self._saved_at = self._logged_at = time.perf_counter()
@@ -101,18 +123,26 @@ class Journal:
 
         every = experiment.eval.every or -(-experiment.total_steps // EVALUATIONS_PER_RUN)
         # An environment that the user lent is in the middle of training's episodes.
-        evaluate = crossed(every) and bool(experiment.eval.episodes) and not member.plan.task.borrowed
+        evaluate = (
+            crossed(every) and bool(experiment.eval.episodes) and not member.plan.task.borrowed
+        )
         if evaluate or crossed(experiment.log.every):
             self._log(member, evaluate)
         seconds = experiment.checkpoint.seconds
-        if crossed(experiment.checkpoint.every) or (seconds and time.perf_counter() - self._saved_at > seconds):
+        if crossed(experiment.checkpoint.every) or (
+            seconds and time.perf_counter() - self._saved_at > seconds
+        ):
             self._save(member)
 
     def finish(self, member: Member, *, evaluate: bool) -> None:
         """End at `total_steps`, or earlier with a checkpoint to go on from."""
         done = member.env_steps >= self.experiment.total_steps
         scored = self._evaluated is not None and self._evaluated[0] == member.env_steps
-        if evaluate and not scored and (self.experiment.eval.episodes or self._logged_steps < member.env_steps):
+        if (
+            evaluate
+            and not scored
+            and (self.experiment.eval.episodes or self._logged_steps < member.env_steps)
+        ):
             if member.env_steps > self._saved_steps and self.experiment.eval.episodes:
                 self._save(member)  # An evaluation that fails must not cost the training.
             self.folder.rewind_metrics(member.env_steps - (self._logged_steps == member.env_steps))
@@ -133,12 +163,16 @@ class Journal:
                 f"Make room, and then run: {resume_command(self.folder)}"
             )
         self.error = error
-        reason = " ".join(str(error).split()) if isinstance(error, PurerlError) else first_line(error)
+        reason = (
+            " ".join(str(error).split()) if isinstance(error, PurerlError) else first_line(error)
+        )
         self.summary |= {"status": "failed", "error": reason, "eval_return": None}
         with contextlib.suppress(OSError):
             self.folder.write_summary(self.summary)
             if not isinstance(error, PurerlError):
-                (self.folder.path / "error.txt").write_text("".join(traceback.format_exception(error)), "utf-8")
+                (self.folder.path / "error.txt").write_text(
+                    "".join(traceback.format_exception(error)), "utf-8"
+                )
         self._end()
 
     def close(self) -> None:
@@ -170,25 +204,47 @@ class Journal:
         settings, results = self.experiment.eval, {}
         for team in member.learners:
             results[team] = play_episodes(
-                member.plan.task, team, member.policy(team), settings.episodes,
-                seed=self.experiment.seed, max_steps=settings.max_steps, deterministic=settings.deterministic,
+                member.plan.task,
+                team,
+                member.policy(team),
+                settings.episodes,
+                seed=self.experiment.seed,
+                max_steps=settings.max_steps,
+                deterministic=settings.deterministic,
             )
         returns = [value for result in results.values() for value in result.returns]
         score = float(np.mean(returns))
         if not np.isfinite(score):
-            raise PurerlError(f"The environment returned a NaN or infinite reward in the evaluation at step {member.env_steps}.")
+            raise PurerlError(
+                f"The environment returned a NaN or infinite reward in the evaluation at step {member.env_steps}."
+            )
         self._evaluated = member.env_steps, score
         if score >= self._best:
             write_file(self.checkpoints.best, member.policies_as_data() | {"eval_return": score})
             self._best = score
-        by_team = {f"{team}/eval/return": float(np.mean(r.returns)) for team, r in results.items() if len(results) > 1}
+        by_team = {
+            f"{team}/eval/return": float(np.mean(r.returns))
+            for team, r in results.items()
+            if len(results) > 1
+        }
         cut_off = sum(result.cut_off for result in results.values())
-        return {"eval/return": score, "eval/return_std": float(np.std(returns)), "eval/cut_off": cut_off} | by_team
+        return {
+            "eval/return": score,
+            "eval/return_std": float(np.std(returns)),
+            "eval/cut_off": cut_off,
+        } | by_team
 
     def _save(self, member: Member) -> None:
         member.require_finite_weights()
-        own = {"runtime": self.runtime, "evaluated": self._evaluated, "logged_steps": self._logged_steps, "seconds": self._seconds()}
-        self.checkpoints.save(member.env_steps, member.save(self.checkpoints) | own, self.experiment.checkpoint.keep)
+        own = {
+            "runtime": self.runtime,
+            "evaluated": self._evaluated,
+            "logged_steps": self._logged_steps,
+            "seconds": self._seconds(),
+        }
+        self.checkpoints.save(
+            member.env_steps, member.save(self.checkpoints) | own, self.experiment.checkpoint.keep
+        )
         self._write_summary(member)
         self._saved_at, self._saved_steps = time.perf_counter(), member.env_steps
 

@@ -32,7 +32,13 @@ class Learner(abc.ABC):
     update: Kernel
 
     def __init__(
-        self, lockstep: Lockstep, agent: Agent, slots: int, numbers: Mapping[str, float], demos: dict[str, Batch], tensor_env: TensorEnv | None
+        self,
+        lockstep: Lockstep,
+        agent: Agent,
+        slots: int,
+        numbers: Mapping[str, float],
+        demos: dict[str, Batch],
+        tensor_env: TensorEnv | None,
     ) -> None:
         self.lockstep, self.agent, self.slots = lockstep, agent, slots
         self.demos = tree_map(lambda leaf: leaf.to(lockstep.device), demos)
@@ -40,13 +46,29 @@ class Learner(abc.ABC):
         self.numbers = lockstep.mirror({name: np.float32(value) for name, value in numbers.items()})
         self.totals = lockstep.mirror(np.zeros(1 + MOST_METRICS))
         """The count of updates since the last logged row, and then the sum of each metric."""
-        self.collector = Collector(lockstep, agent, self.state, self.numbers.device, agent.algo.rollout_steps, slots, tensor_env)
+        self.collector = Collector(
+            lockstep,
+            agent,
+            self.state,
+            self.numbers.device,
+            agent.algo.rollout_steps,
+            slots,
+            tensor_env,
+        )
         self._rollout = as_batch(self.collector.decisions.device, self.collector.outcomes.device)
         # One eager call shows what `prepare` returns, which an algorithm need not declare.
-        self.prepared = lockstep.repeat(agent.prepare(*tree_index((self.state, self._rollout, self.numbers.device), 0)))
-        self._tracked_pairs = list(zip(tree_leaves(self.state.tracked), tree_leaves(self.prepared.tracked), strict=True))
+        self.prepared = lockstep.repeat(
+            agent.prepare(*tree_index((self.state, self._rollout, self.numbers.device), 0))
+        )
+        self._tracked_pairs = list(
+            zip(tree_leaves(self.state.tracked), tree_leaves(self.prepared.tracked), strict=True)
+        )
         buffers = (self.state, self._rollout, self.numbers.device, self.prepared)
-        self.prepare = lockstep.kernel("prepare", self._prepare, buffers) if tree_leaves(self.prepared) else None
+        self.prepare = (
+            lockstep.kernel("prepare", self._prepare, buffers)
+            if tree_leaves(self.prepared)
+            else None
+        )
 
     @staticmethod
     def of(agent: Agent) -> type["Learner"]:
@@ -75,7 +97,11 @@ class Learner(abc.ABC):
         count, *sums = self.totals.members[seat].tolist()
         self.totals.members[seat][:] = 0
         self.totals.upload()
-        return {n: total / count for n, total in zip(self.update.notes["metrics"], sums, strict=False)} if count else {}
+        return (
+            {n: total / count for n, total in zip(self.update.notes["metrics"], sums, strict=False)}
+            if count
+            else {}
+        )
 
     def diverged_metric(self, seat: int) -> str | None:
         totals = self.totals.members[seat]
@@ -107,12 +133,22 @@ class Learner(abc.ABC):
         assign(prepared, self.agent.prepare(state, rollout, numbers))
 
     def _step(
-        self, state: State, totals: Tensor, numbers: Numbers, batch: Batch, noise: Any, demos: dict[str, Batch]
+        self,
+        state: State,
+        totals: Tensor,
+        numbers: Numbers,
+        batch: Batch,
+        noise: Any,
+        demos: dict[str, Batch],
     ) -> dict[str, Any]:
         new, metrics = self.agent.update(state, batch, demos, noise, numbers)
         if len(metrics) > MOST_METRICS or any(value.dim() for value in metrics.values()):
-            raise PurerlError(f"An update may return up to {MOST_METRICS} metrics, each a scalar tensor.")
-        values = torch.stack([torch.ones_like(numbers["lr"]), *(value.float() for value in metrics.values())])
+            raise PurerlError(
+                f"An update may return up to {MOST_METRICS} metrics, each a scalar tensor."
+            )
+        values = torch.stack(
+            [torch.ones_like(numbers["lr"]), *(value.float() for value in metrics.values())]
+        )
         added = totals + torch.nn.functional.pad(values, (0, MOST_METRICS - len(metrics)))
         assign((state, totals), (new, added))
         return {"metrics": list(metrics)}
@@ -128,29 +164,47 @@ class OnPolicyLearner(Learner):
         self.epochs, size = algo.passes()
         self.length = min(self.agent.sequence_length, time)
         # Each sequence goes by the index of its first step in the flattened rollout.
-        self.firsts = (np.arange(0, time, self.length)[:, None] * self.slots + np.arange(self.slots)).ravel()
+        self.firsts = (
+            np.arange(0, time, self.length)[:, None] * self.slots + np.arange(self.slots)
+        ).ravel()
         self.minibatches = math.ceil(len(self.firsts) / max(1, size // self.length)) if size else 1
         sequences = math.ceil(len(self.firsts) / self.minibatches)
         self.order = lockstep.mirror(np.full((self.epochs, self.minibatches, sequences), -1))
         for own in self.order.members:
             self._deal(own, np.tile(self.firsts, (self.epochs, 1)))
         self.order.upload()
-        self.noise = lockstep.noise(self.agent.noise(self.length, sequences), self.epochs * self.minibatches)
+        self.noise = lockstep.noise(
+            self.agent.noise(self.length, sequences), self.epochs * self.minibatches
+        )
         cursor = lockstep.repeat(torch.zeros(1, dtype=torch.int64))
-        own_buffers = (self.state, self.totals.device, self.numbers.device, self._rollout, self.prepared)
+        own_buffers = (
+            self.state,
+            self.totals.device,
+            self.numbers.device,
+            self._rollout,
+            self.prepared,
+        )
         self.update = lockstep.kernel(
-            "update", self._update, (*own_buffers, self.order.device, cursor, self.noise.device), (self.demos,)
+            "update",
+            self._update,
+            (*own_buffers, self.order.device, cursor, self.noise.device),
+            (self.demos,),
         )
 
     def _deal(self, order: Any, firsts: Any) -> None:
         """Like cards, so that minibatches differ by at most one sequence. Spare places stay -1."""
-        order.swapaxes(1, 2).flat = np.pad(firsts, ((0, 0), (0, order[0].size - firsts.shape[1])), constant_values=-1)
+        order.swapaxes(1, 2).flat = np.pad(
+            firsts, ((0, 0), (0, order[0].size - firsts.shape[1])), constant_values=-1
+        )
 
     def _run_updates(self, generators: Generators, steps: Mapping[int, int]) -> None:
         for seat, generator in generators.items():
             self.noise.draw(seat, generator)
             if self.minibatches > 1:
-                self._deal(self.order.members[seat], generator.permuted(np.tile(self.firsts, (self.epochs, 1)), axis=1))
+                self._deal(
+                    self.order.members[seat],
+                    generator.permuted(np.tile(self.firsts, (self.epochs, 1)), axis=1),
+                )
         self.noise.upload()
         self.order.upload()
         for _ in range(self.epochs * self.minibatches):
@@ -172,7 +226,9 @@ class OnPolicyLearner(Learner):
         rows = firsts + self.slots * torch.arange(self.length, device=firsts.device)[:, None]
         inside, rows = (firsts >= 0) & (rows < end), rows.clamp(0, end - 1)
         batch = tree_index(flatten_time(rollout._replace(targets=prepared.targets)), rows)
-        batch = batch._replace(valid=batch.valid & inside, memory=tree_index(flatten_time(prepared.memory), rows[0]))
+        batch = batch._replace(
+            valid=batch.valid & inside, memory=tree_index(flatten_time(prepared.memory), rows[0])
+        )
         notes = self._step(state, totals, numbers, batch, read_row(noise, cursor), demos)
         cursor.copy_(torch.where(cursor + 1 < self.epochs * self.minibatches, cursor + 1, 0))
         return notes
@@ -186,20 +242,41 @@ class OffPolicyLearner(Learner):
         algo, lockstep, agent = self.agent.algo, self.lockstep, self.agent
         assert isinstance(algo, OffPolicy)
         if algo.replay_size < 4 * self.slots:
-            raise PurerlError(f"algo.replay_size must be at least {4 * self.slots} for this many environments.")
+            raise PurerlError(
+                f"algo.replay_size must be at least {4 * self.slots} for this many environments."
+            )
         self.algo = algo
-        self.replays = [Replay(agent.spec, algo.replay_size, self.slots) for _ in range(lockstep.members)]
+        self.replays = [
+            Replay(agent.spec, algo.replay_size, self.slots) for _ in range(lockstep.members)
+        ]
         self.counted = [algo.warmup_steps] * lockstep.members
         """The steps up to which each member has had its updates."""
-        time, sequences = agent.burn_in + agent.sequence_length, max(1, algo.batch_size // agent.sequence_length)
-        shape = Decisions.empty(agent.spec, time, sequences), Outcomes.empty(agent.spec, time, sequences)
-        self.batch = lockstep.mirror(as_batch(*shape)._replace(burn_in=np.zeros((time, sequences), bool)))
+        time, sequences = (
+            agent.burn_in + agent.sequence_length,
+            max(1, algo.batch_size // agent.sequence_length),
+        )
+        shape = (
+            Decisions.empty(agent.spec, time, sequences),
+            Outcomes.empty(agent.spec, time, sequences),
+        )
+        self.batch = lockstep.mirror(
+            as_batch(*shape)._replace(burn_in=np.zeros((time, sequences), bool))
+        )
         self.noise = lockstep.noise(agent.noise(time, sequences), 1)
         own_buffers = (self.state, self.totals.device, self.numbers.device, self.batch.device)
-        self.update = lockstep.kernel("update", self._step, (*own_buffers, tree_map(lambda n: n[:, 0], self.noise.device)), (self.demos,))
+        self.update = lockstep.kernel(
+            "update",
+            self._step,
+            (*own_buffers, tree_map(lambda n: n[:, 0], self.noise.device)),
+            (self.demos,),
+        )
 
     def save(self, seat: int, checkpoints: Checkpoints, prefix: str) -> dict[str, Any]:
-        replay = self.replays[seat].save(checkpoints.replay, prefix) if self.algo.save_replay else {"chunks": []}
+        replay = (
+            self.replays[seat].save(checkpoints.replay, prefix)
+            if self.algo.save_replay
+            else {"chunks": []}
+        )
         return replay | {"counted": self.counted[seat]}
 
     def restore(self, seat: int, saved: dict[str, Any], checkpoints: Checkpoints) -> None:
@@ -207,19 +284,25 @@ class OffPolicyLearner(Learner):
         if saved["chunks"]:
             self.replays[seat].restore(saved, checkpoints)
         else:
-            self.counted[seat] += self.algo.warmup_steps * (saved["counted"] > self.algo.warmup_steps)  # Time to refill.
+            self.counted[seat] += self.algo.warmup_steps * (
+                saved["counted"] > self.algo.warmup_steps
+            )  # Time to refill.
 
     def _run_updates(self, generators: Generators, steps: Mapping[int, int]) -> None:
         owed = {}
         for seat in generators:
             self.replays[seat].add(self.collector.rollouts[seat])
             if steps[seat] > self.counted[seat] and self.replays[seat].can_sample():
-                before, after = (int(n * self.algo.updates_per_step) for n in (self.counted[seat], steps[seat]))
+                before, after = (
+                    int(n * self.algo.updates_per_step) for n in (self.counted[seat], steps[seat])
+                )
                 owed[seat], self.counted[seat] = after - before, steps[seat]
         for done in range(max(owed.values(), default=0)):
             for seat, count in owed.items():
                 if count > done:
-                    self.replays[seat].sample(generators[seat], self.batch.members[seat], self.agent.burn_in)
+                    self.replays[seat].sample(
+                        generators[seat], self.batch.members[seat], self.agent.burn_in
+                    )
                     self.noise.draw(seat, generators[seat])
             self.batch.upload()
             self.noise.upload()

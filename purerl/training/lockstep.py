@@ -20,10 +20,14 @@ class Mirror(Generic[Tree]):
     """One tree as NumPy arrays on the host and as tensors on the device. On a CPU they share memory."""
 
     def __init__(self, template: Tree, members: int, device: torch.device) -> None:
-        self.host: Tree = tree_map(lambda leaf: np.repeat(np.asarray(leaf)[None], members, 0), template)
+        self.host: Tree = tree_map(
+            lambda leaf: np.repeat(np.asarray(leaf)[None], members, 0), template
+        )
         on_host = tree_map(torch.from_numpy, self.host)
         self.device: Tree = tree_map(lambda leaf: leaf.to(device), on_host)
-        self.members: list[Tree] = [tree_map(lambda a, m=m: a[m, ...], self.host) for m in range(members)]
+        self.members: list[Tree] = [
+            tree_map(lambda a, m=m: a[m, ...], self.host) for m in range(members)
+        ]
         pairs = zip(tree_leaves(on_host), tree_leaves(self.device), strict=True)
         self._apart = [(host, device) for host, device in pairs if host is not device]
 
@@ -40,9 +44,13 @@ class NoiseBuffer(Mirror[Any]):
     """Room for `rows` calls' worth of the declared noise."""
 
     def __init__(self, draws: Any, rows: int, members: int, device: torch.device) -> None:
-        super().__init__(tree_map(lambda d: np.zeros((rows, *d.shape), np.float32), draws), members, device)
+        super().__init__(
+            tree_map(lambda d: np.zeros((rows, *d.shape), np.float32), draws), members, device
+        )
         requests: list[Draw] = tree_leaves(draws)
-        self._requests = [list(zip(requests, tree_leaves(own), strict=True)) for own in self.members]
+        self._requests = [
+            list(zip(requests, tree_leaves(own), strict=True)) for own in self.members
+        ]
 
     def draw(self, seat: int, generator: np.random.Generator) -> None:
         for request, array in self._requests[seat]:
@@ -56,8 +64,11 @@ class Lockstep:
     def repeat(self, tree: Tree) -> Tree:
         """A copy of the tree for each member, on the device."""
         return tree_map(
-            lambda leaf: torch.as_tensor(leaf).to(self.device).expand(self.members, *leaf.shape).clone(
-                memory_format=torch.contiguous_format
+            lambda leaf: (
+                torch.as_tensor(leaf)
+                .to(self.device)
+                .expand(self.members, *leaf.shape)
+                .clone(memory_format=torch.contiguous_format)
             ),
             tree,
         )
@@ -68,7 +79,13 @@ class Lockstep:
     def noise(self, draws: Any, rows: int) -> NoiseBuffer:
         return NoiseBuffer(draws, rows, self.members, self.device)
 
-    def kernel(self, name: str, procedure: Callable[..., Any], own: Sequence[Any], shared: Sequence[Any] = ()) -> Kernel:
+    def kernel(
+        self,
+        name: str,
+        procedure: Callable[..., Any],
+        own: Sequence[Any],
+        shared: Sequence[Any] = (),
+    ) -> Kernel:
         """Run `procedure(*own, *shared)` for each member: under `vmap`, in a loop, or just once."""
         if self.members == 1:
             own = tree_index(own, 0)
@@ -78,7 +95,10 @@ class Lockstep:
             notes: dict[str, Any] = {}
 
             def for_one(*leaves: Tensor) -> Tensor:
-                notes.update(procedure(*tree_replace(own, leaves), *tree_replace(shared, tensors[count:])) or {})
+                notes.update(
+                    procedure(*tree_replace(own, leaves), *tree_replace(shared, tensors[count:]))
+                    or {}
+                )
                 return leaves[0]  # vmap insists on a result.
 
             if self.members == 1:
@@ -113,4 +133,6 @@ def write_row(tree: Any, row: Tensor, values: Any) -> None:
 
 def select(condition: Tensor, yes: Tree, no: Tree) -> Tree:
     """For each slot, its entries of one tree or of the other. condition: `[slots]`."""
-    return tree_map(lambda a, b: torch.where(condition.reshape(-1, *[1] * (a.dim() - 1)), a, b), yes, no)
+    return tree_map(
+        lambda a, b: torch.where(condition.reshape(-1, *[1] * (a.dim() - 1)), a, b), yes, no
+    )

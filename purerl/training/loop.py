@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from purerl.core.errors import PurerlError
 from purerl.envs.source import require_legal_actions
 from purerl.runs.folder import RunFolder
 from purerl.training.compiler import compile_kernels
-from purerl.training.journal import Journal, resume_command, versions
+from purerl.training.journal import Journal, versions
 from purerl.training.learner import Learner
 from purerl.training.lockstep import Lockstep
 from purerl.training.member import Member
@@ -31,11 +31,21 @@ class Population:
     which member killed the process.
     """
 
-    def __init__(self, seats: Sequence[Seat], listener: Listener, threads: int, busy: MutableSequence[int] | Any = None) -> None:
+    def __init__(
+        self,
+        seats: Sequence[Seat],
+        listener: Listener,
+        threads: int,
+        busy: MutableSequence[int] | Any = None,
+    ) -> None:
         self.listener, self.threads, self.size = listener, threads, len(seats)
         self.busy = [NOBODY] if busy is None else busy
         self.plans = {index: seat[0] for index, seat in enumerate(seats) if seat}
-        self.journals = {index: Journal(seat[0].experiment, seat[1], listener) for index, seat in enumerate(seats) if seat}
+        self.journals = {
+            index: Journal(seat[0].experiment, seat[1], listener)
+            for index, seat in enumerate(seats)
+            if seat
+        }
         self.live: dict[int, Member] = {}
 
     def train(self, stop: StopRequest) -> None:
@@ -57,20 +67,25 @@ class Population:
                         journal.fail(error)
 
     def _loop(self, stop: StopRequest) -> None:
-        deadline = {seat: time.monotonic() + (plan.experiment.max_seconds or float("inf")) for seat, plan in self.plans.items()}
+        deadline = {
+            seat: time.monotonic() + (plan.experiment.max_seconds or float("inf"))
+            for seat, plan in self.plans.items()
+        }
 
         def finish_if_due(member: Member) -> None:
             journal = self.journals[member.seat]
             done = member.env_steps >= member.experiment.total_steps
-            if done or stop.signal or time.monotonic() > deadline[member.seat]:
-                journal.finish(member, evaluate=done or not stop.signal)
+            if done or stop or time.monotonic() > deadline[member.seat]:
+                journal.finish(member, evaluate=done or not stop)
                 self.live.pop(member.seat).close()
 
         while self._each(finish_if_due):
             self._each(Member.before_rollout)
             for team, learner in self.learners.items():
                 if any(member.team == team for member in self.live.values()):
-                    with learner.pausing([seat for seat, member in self.live.items() if member.team != team]):
+                    with learner.pausing(
+                        [seat for seat, member in self.live.items() if member.team != team]
+                    ):
                         self._collect(team, learner)
                         self._learn(team, learner)
             self._each(lambda member: self.journals[member.seat].after_iteration(member))
@@ -89,7 +104,12 @@ class Population:
                 source = member.source
                 assert source is not None
                 if spec.masked:
-                    require_legal_actions(spec, source.board.mask, source.board.acting, member.env_steps + t * learner.slots)
+                    require_legal_actions(
+                        spec,
+                        source.board.mask,
+                        source.board.acting,
+                        member.env_steps + t * learner.slots,
+                    )
                 source.step(t)
 
             for t in range(collector.time):  # noqa: B007
@@ -103,7 +123,9 @@ class Population:
     def _learn(self, team: str, learner: Learner) -> None:
         members = {seat: member for seat, member in self.live.items() if member.team == team}
         generators = {seat: member.streams["updates"] for seat, member in members.items()}
-        learner.learn(generators, {seat: member.team_steps[team] for seat, member in members.items()})
+        learner.learn(
+            generators, {seat: member.team_steps[team] for seat, member in members.items()}
+        )
         for seat, member in members.items():
             if metric := learner.diverged_metric(seat):
                 self._fail(seat, member.divergence(metric))
@@ -129,10 +151,19 @@ class Population:
     def _start(self) -> None:
         plan = next(iter(self.plans.values()))
         experiment = plan.experiment
-        obstacle = next(filter(None, (agent.nets.vmap_obstacle for agent in plan.agents.values())), None)
+        obstacle = next(
+            filter(None, (agent.nets.vmap_obstacle for agent in plan.agents.values())), None
+        )
         lockstep = Lockstep(self.size, torch.device(experiment.device), vmap=obstacle is None)
         self.learners = {
-            team: Learner.of(agent)(lockstep, agent, plan.slots[team], experiment.numbers_at(0.0, 0), plan.demos[team], plan.task.tensor_env)
+            team: Learner.of(agent)(
+                lockstep,
+                agent,
+                plan.slots[team],
+                experiment.numbers_at(0.0, 0),
+                plan.demos[team],
+                plan.task.tensor_env,
+            )
             for team, agent in plan.agents.items()
         }
         self.live = {seat: Member(own, seat, self.learners) for seat, own in self.plans.items()}
@@ -155,11 +186,20 @@ class Population:
 
     def _compile(self, plan: Plan, obstacle: str | None) -> bool:
         kernels = [kernel for learner in self.learners.values() for kernel in learner.kernels]
-        kernels += [side.collector.kernel for member in self.live.values() for side in member.sides.values()]
-        description = None if plan.has_user_code else plan.description
-        reason = obstacle or compile_kernels(kernels, description, self.threads, lambda: self.listener.phase("compiling"))
-        if reason and plan.experiment.compile is True:
-            raise PurerlError(f"compile=true, but {reason}. Use compile=auto or compile=false to train eagerly.")
+        kernels += [
+            side.collector.kernel for member in self.live.values() for side in member.sides.values()
+        ]
+        experiment = plan.experiment
+        description = (
+            None if plan.has_user_code else [experiment.program_shapes(), plan.task.shapes()]
+        )
+        reason = obstacle or compile_kernels(
+            kernels, description, self.threads, lambda: self.listener.phase("compiling")
+        )
+        if reason and experiment.compile is True:
+            raise PurerlError(
+                f"compile=true, but {reason}. Use compile=auto or compile=false to train eagerly."
+            )
         if reason:
             self.listener.note(f"Training eagerly, as {reason}.")
         return reason is None

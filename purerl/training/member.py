@@ -1,6 +1,5 @@
 """One run inside a population: its own environments, random streams and counters, and their checkpoint."""
 
-import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +37,14 @@ class Member:
         self.episodes = {team: Episodes(learner.slots) for team, learner in learners.items()}
         self.source: Source | None = None
         play = experiment.self_play
-        self.sides = {team: Side(play, each, seat, self.streams["opponents"]) for team, each in learners.items()} if play else {}
+        self.sides = (
+            {
+                team: Side(play, each, seat, self.streams["opponents"])
+                for team, each in learners.items()
+            }
+            if play
+            else {}
+        )
         self._numbers_vary = experiment.numbers_vary()
 
     def state(self, team: str) -> State:
@@ -46,7 +52,9 @@ class Member:
         return tree_index(self.learners[team].state, self.seat)
 
     def numbers(self, team: str) -> dict[str, float]:
-        return self.experiment.numbers_at(self.timeline.progress(self.env_steps), self.team_steps[team])
+        return self.experiment.numbers_at(
+            self.timeline.progress(self.env_steps), self.team_steps[team]
+        )
 
     def policy(self, team: str) -> Policy:
         return Policy(self.plan.agents[team], self.state(team), self.numbers(team))
@@ -81,7 +89,9 @@ class Member:
         require_finite(spec, rollout, self.env_steps)
         if source is None and rollout.mask is not None:
             for t, mask in enumerate(rollout.mask):
-                require_legal_actions(spec, mask, rollout.valid[t], self.env_steps + t * learner.slots)
+                require_legal_actions(
+                    spec, mask, rollout.valid[t], self.env_steps + t * learner.slots
+                )
         self.episodes[self.team].add(rollout, source.final_infos if source else [])
         steps = int(np.count_nonzero(rollout.valid))
         self.env_steps += steps
@@ -102,7 +112,11 @@ class Member:
         return metrics
 
     def require_finite_weights(self) -> None:
-        if not all(leaf.isfinite().all() for team in self.learners for leaf in tree_leaves(self.state(team).params)):
+        if not all(
+            leaf.isfinite().all()
+            for team in self.learners
+            for leaf in tree_leaves(self.state(team).params)
+        ):
             raise self.divergence("the weights")
 
     def divergence(self, what: str) -> PurerlError:
@@ -132,23 +146,33 @@ class Member:
                 "self_play": self.sides[team].state_dict() if self.sides else None,
             }
         return data | {
-            "chunks": [chunk for own in data["teams"].values() for chunk in own["learner"]["chunks"]],
+            "chunks": [
+                chunk for own in data["teams"].values() for chunk in own["learner"]["chunks"]
+            ],
             "team": self.team,
             "timeline": list(self.timeline),
-            "streams": {purpose: each.bit_generator.state for purpose, each in self.streams.items()},
-            "source": self.source.state_dict() if self.source and not self.plan.task.borrowed else None,
+            "streams": {
+                purpose: each.bit_generator.state for purpose, each in self.streams.items()
+            },
+            "source": self.source.state_dict()
+            if self.source and not self.plan.task.borrowed
+            else None,
         }
 
     def restore(self, saved: dict[str, Any], path: Path, checkpoints: Checkpoints) -> bool:
         """The inverse of `save`. Returns whether the open episodes came back too."""
         self.env_steps, self.team = saved["env_steps"], saved["team"]
-        self.timeline = Timeline(*saved["timeline"]).ending_at(self.experiment.total_steps, now=self.env_steps)
+        self.timeline = Timeline(*saved["timeline"]).ending_at(
+            self.experiment.total_steps, now=self.env_steps
+        )
         for purpose, generator in self.streams.items():
             generator.bit_generator.state = saved["streams"][purpose]
         for team, learner in self.learners.items():
             own = saved["teams"][team]
             if difference := Spec.from_data(own["spec"]).difference(learner.agent.spec):
-                raise PurerlError(f"The environment has changed since {path} was saved: its {difference}.")
+                raise PurerlError(
+                    f"The environment has changed since {path} was saved: its {difference}."
+                )
             fill_from(self.state(team), own["state"], path)
             fill_from(self._buffers(team), own["buffers"], path)
             learner.totals.download()
@@ -160,7 +184,9 @@ class Member:
                 self.sides[team].load_state_dict(own["self_play"])
         self.learners[self.team].collector.board.download()
         self._open()
-        if self.source is None or (saved["source"] is not None and self.source.restore(saved["source"])):
+        if self.source is None or (
+            saved["source"] is not None and self.source.restore(saved["source"])
+        ):
             return True
         self._restart_episodes()
         return False
@@ -172,7 +198,11 @@ class Member:
 
     def _buffers(self, team: str) -> Any:
         learner = self.learners[team]
-        buffers = {"board": learner.collector.board.device, "carry": learner.collector.carry, "totals": learner.totals.device}
+        buffers = {
+            "board": learner.collector.board.device,
+            "carry": learner.collector.carry,
+            "totals": learner.totals.device,
+        }
         return tree_index(buffers, self.seat)
 
     def _opponent(self, team: str) -> Side:
@@ -183,7 +213,12 @@ class Member:
         task, collector = self.plan.task, self.learners[self.team].collector
         if task.tensor_env is None:
             rival = self._opponent(self.team).rival if self.sides else None
-            self.source = task.open(self.team, collector.board.members[self.seat], collector.outcomes.members[self.seat], rival)
+            self.source = task.open(
+                self.team,
+                collector.board.members[self.seat],
+                collector.outcomes.members[self.seat],
+                rival,
+            )
 
     def _restart_episodes(self) -> None:
         self.episodes[self.team].open[:] = 0

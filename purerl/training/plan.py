@@ -1,10 +1,5 @@
 """An experiment checked against its environment: all that can be refused before training starts."""
 
-import functools
-import math
-from typing import Any
-
-import psutil
 import torch
 
 from purerl.algos.agent import Agent
@@ -16,14 +11,12 @@ from purerl.core.names import is_built_in, name_of
 from purerl.core.schedules import SCHEDULES
 from purerl.core.spec import Spec
 from purerl.core.state import Batch, State
-from purerl.core.trees import tree_leaves
 from purerl.envs.task import Task
 from purerl.runs.checkpoints import Checkpoints, fill_from, policy_part
 from purerl.runs.datasets import read_episodes
 from purerl.runs.files import read_file
 from purerl.runs.folder import RunFolder
 from purerl.runs.policy import saved_team
-from purerl.training.compiler.cache import digest
 from purerl.training.sizes import Sizes
 
 WORK_PER_THREAD = 10_000_000
@@ -36,7 +29,9 @@ def task_of(experiment: Experiment) -> Task:
 
 
 class Plan:
-    def __init__(self, experiment: Experiment, task: Task | None = None, like: "Plan | None" = None) -> None:
+    def __init__(
+        self, experiment: Experiment, task: Task | None = None, like: "Plan | None" = None
+    ) -> None:
         """A sweep's trials can share a `task`, and the agents of a plan `like` this one."""
         self.experiment = experiment
         _require_usable_settings(experiment)
@@ -45,9 +40,13 @@ class Plan:
         self.sizes = Sizes(experiment, self.task)
         self.sizes.require_room()
         self.agents: dict[str, Agent] = (
-            like.agents if like else {name: experiment.agent(team.spec) for name, team in self.task.teams.items()}
+            like.agents
+            if like
+            else {name: experiment.agent(team.spec) for name, team in self.task.teams.items()}
         )
-        self.demos: dict[str, dict[str, Batch]] = like.demos if like else {name: _demos(a) for name, a in self.agents.items()}
+        self.demos: dict[str, dict[str, Batch]] = (
+            like.demos if like else {name: _demos(a) for name, a in self.agents.items()}
+        )
 
     def first_state(self, team: str) -> State:
         """Fresh from the seed, with the weights and normalisers of `init_from` if that is set."""
@@ -58,10 +57,17 @@ class Plan:
             path = Checkpoints(RunFolder(experiment.init_from)).choose("last")
             saved = saved_team(read_file(path), team if len(self.agents) > 1 else None)
             if difference := agent.spec.difference(Spec.from_data(saved["spec"])):
-                raise PurerlError(f"init_from={experiment.init_from} does not fit: its {difference}.")
+                raise PurerlError(
+                    f"init_from={experiment.init_from} does not fit: its {difference}."
+                )
             inherited = policy_part(state)._replace(target=state.target, updates=None)
-            if any(name.startswith("tracked/observations") for name in saved["state"]) > experiment.normalize.observations:
-                raise PurerlError(f"{path} expects normalised observations. Set normalize.observations=true.")
+            if (
+                any(name.startswith("tracked/observations") for name in saved["state"])
+                > experiment.normalize.observations
+            ):
+                raise PurerlError(
+                    f"{path} expects normalised observations. Set normalize.observations=true."
+                )
             fill_from(inherited, saved["state"], path)
         return state
 
@@ -69,25 +75,29 @@ class Plan:
         for team in self.agents if self.experiment.init_from else ():
             self.first_state(team)
 
-    @functools.cached_property
-    def description(self) -> Any:
-        """All that determines the compiled programs, given the source of the code in them."""
-        specs = {name: team.spec.fingerprint() for name, team in self.task.teams.items()}
-        world = self.task.tensor_env and [name_of(type(self.task.tensor_env)), self.experiment.env.model_dump()["kwargs"]]
-        return [self.experiment.program_shapes(), specs, self.slots, world]
-
     @property
     def has_user_code(self) -> bool:
         experiment, world = self.experiment, self.task.tensor_env
-        kinds = [type(each) for each in (experiment.algo, *experiment.rewards.values(), world) if each is not None]
+        kinds = [
+            type(each)
+            for each in (experiment.algo, *experiment.rewards.values(), world)
+            if each is not None
+        ]
         return not all(map(is_built_in, [*kinds, *experiment.net.user_modules()]))
 
     def notes(self) -> list[str]:
         """What was chosen for the user."""
-        layouts = {k: v for agent in self.agents.values() for k, v in agent.nets.inputs.layouts().items()}
-        notes = [f"Reading {name} as an image in {layout} layout (net.image_layout changes that)." for name, layout in layouts.items()]
+        layouts = {
+            k: v for agent in self.agents.values() for k, v in agent.nets.inputs.layouts().items()
+        }
+        notes = [
+            f"Reading {name} as an image in {layout} layout (net.image_layout changes that)."
+            for name, layout in layouts.items()
+        ]
         if self.task.tensor_env and self.experiment.env.backend == "auto":
-            notes.append(f"Training on {name_of(self.experiment.env.id)} as a tensor environment (env.backend=gymnasium turns that off).")
+            notes.append(
+                f"Training on {name_of(self.experiment.env.id)} as a tensor environment (env.backend=gymnasium turns that off)."
+            )
         return notes
 
     def threads(self, members: int, cores: int) -> int:
@@ -97,15 +107,27 @@ class Plan:
 
 
 def _demos(agent: Agent) -> dict[str, Batch]:
-    return {key: as_transitions(agent.spec, read_episodes(demos, agent.spec)) for key, demos in agent.demonstrations().items()}
+    return {
+        key: as_transitions(agent.spec, read_episodes(demos, agent.spec))
+        for key, demos in agent.demonstrations().items()
+    }
 
 
 def _require_usable_settings(experiment: Experiment) -> None:
     if not isinstance(experiment.algo, OnPolicy | OffPolicy):
-        raise PurerlError(f"{experiment.algo.name()} must subclass purerl.OnPolicy or purerl.OffPolicy.")
+        raise PurerlError(
+            f"{experiment.algo.name()} must subclass purerl.OnPolicy or purerl.OffPolicy."
+        )
     for group in (experiment.algo, *experiment.rewards.values()):
         for key, schedule in group.schedules().items():
             if isinstance(schedule, str) and schedule not in SCHEDULES:
-                raise PurerlError(f"{key} is the function {schedule}, which has to be given from Python.")
-    if experiment.device != "cpu" and (torch.device(experiment.device).index or 0) >= torch.cuda.device_count():
-        raise PurerlError(f"device={experiment.device}, but torch sees {torch.cuda.device_count()} GPUs. Use device=cpu.")
+                raise PurerlError(
+                    f"{key} is the function {schedule}, which has to be given from Python."
+                )
+    if (
+        experiment.device != "cpu"
+        and (torch.device(experiment.device).index or 0) >= torch.cuda.device_count()
+    ):
+        raise PurerlError(
+            f"device={experiment.device}, but torch sees {torch.cuda.device_count()} GPUs. Use device=cpu."
+        )

@@ -94,7 +94,20 @@ class Display:
         with _output_lock:
             if self._drawing:
                 self._closed.set()
-                self._print(self._last_line(raised=exception[0] is not None))
+                if self._trials or exception[0] is None:
+                    self._print(self._last_line(raised=exception[0] is not None))
+                elif self._on_terminal:
+                    self._write(CLEAR_LINE)
+                self._live = False
+
+    def expect(self, total_steps: int, trials: int, quiet: bool) -> None:
+        """Take on work that was not yet known when the display opened."""
+        with _output_lock:
+            self._total_steps += total_steps
+            self._trial_count += trials
+            if quiet and self._drawing:
+                self._write(CLEAR_LINE if self._on_terminal else "")
+                self._closed.set()
                 self._live = False
 
     def note(self, message: str) -> None:
@@ -171,7 +184,11 @@ class Display:
 
     def _facts(self, speed: float) -> list[str]:
         trials = self._snapshot()
-        facts = [f"{_short(self._steps())}/{_short(self._total_steps)} steps"]
+        facts = (
+            [f"{_short(self._steps())}/{_short(self._total_steps)} steps"]
+            if self._total_steps
+            else []
+        )
         if self._trial_count > 1:
             statuses = [trial.status for trial in trials]
             done = statuses.count("finished") + statuses.count("skipped")
@@ -222,7 +239,7 @@ class Display:
         room = min(30, (width - len(line) - len(facts) - 2) // 5 * 5)
         if room > 0:
             waiting = self._phase != "training" and self._gained() == 0
-            bar = ProgressBar(self._total_steps, self._steps(), width=room, pulse=waiting)
+            bar = ProgressBar(self._total_steps or 1, self._steps(), width=room, pulse=waiting)
             drawn = Text.assemble(*((part.text, part.style or "") for part in console.render(bar)))
             drawn.align("left", room + 2)
             line += drawn

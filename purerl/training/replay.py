@@ -28,7 +28,10 @@ def _columns(spec: Spec, rows: int) -> dict[str, Array]:
         columns["mask"] = np.zeros((rows, spec.choices), bool)
     columns |= {name: np.zeros(rows, bool) for name in ("start", "terminated", "truncated")}
     columns |= {name: np.zeros(rows, np.int64) for name in ("following", "previous")}
-    return columns | {"action": np.zeros((rows, spec.action_size), np.float32), "reward": np.zeros(rows, np.float32)}
+    return columns | {
+        "action": np.zeros((rows, spec.action_size), np.float32),
+        "reward": np.zeros(rows, np.float32),
+    }
 
 
 def row_bytes(spec: Spec) -> int:
@@ -39,7 +42,11 @@ class Replay:
     def __init__(self, spec: Spec, capacity: int, slots: int) -> None:
         self.spec, self.capacity = spec, capacity
         self.columns = _columns(spec, capacity)
-        self._sights = [column for name, column in self.columns.items() if name.startswith(("observation", "mask"))]
+        self._sights = [
+            column
+            for name, column in self.columns.items()
+            if name.startswith(("observation", "mask"))
+        ]
         self.written = 0
         self.open_rows = np.full(slots, NONE)
         """Each slot's row that has its observation and waits for its step."""
@@ -55,7 +62,10 @@ class Replay:
     def add(self, rollout: Batch) -> None:
         """rollout: NumPy arrays, `[time, slot, ...]`."""
         data: Any = rollout
-        now, after = _sights(data.observation, data.mask), _sights(data.next_observation, data.next_mask)
+        now, after = (
+            _sights(data.observation, data.mask),
+            _sights(data.next_observation, data.next_mask),
+        )
         for t, valid in enumerate(data.valid):
             slots = valid.nonzero()[0]
             # An open row is also given up if this tick's own rows could overwrite it.
@@ -66,7 +76,10 @@ class Replay:
             at = rows % self.capacity
             for name in STEP_FIELDS:
                 self.columns[name][at] = getattr(data, name)[t, slots]
-            self.columns["following"][at], self.columns["previous"][at] = following, self.last_steps[slots]
+            self.columns["following"][at], self.columns["previous"][at] = (
+                following,
+                self.last_steps[slots],
+            )
             self.open_rows[slots], self.last_steps[slots] = following, rows
 
     def can_sample(self) -> bool:
@@ -79,11 +92,18 @@ class Replay:
         rows = np.empty((time, sequences), np.int64)
         rows[-1] = self._draw_steps(generator, sequences)
         for t in range(time - 1, 0, -1):
-            rows[t - 1] = np.where(rows[t] >= self.oldest, self.columns["previous"][rows[t] % self.capacity], NONE)
+            rows[t - 1] = np.where(
+                rows[t] >= self.oldest, self.columns["previous"][rows[t] % self.capacity], NONE
+            )
         real = rows >= self.oldest
         at = np.where(real, rows, rows[-1]) % self.capacity
         following = self.columns["following"][at] % self.capacity
-        pairs = zip(self._sights, _sights(out.observation, out.mask), _sights(out.next_observation, out.next_mask), strict=True)
+        pairs = zip(
+            self._sights,
+            _sights(out.observation, out.mask),
+            _sights(out.next_observation, out.next_mask),
+            strict=True,
+        )
         for column, now, after in pairs:
             column.take(at, 0, now, "clip")
             column.take(following, 0, after, "clip")
@@ -102,9 +122,17 @@ class Replay:
             at = np.arange(first, end) % self.capacity
             name = f"{prefix}-{self.written:012d}-{first:012d}.safetensors"
             if (name, end) not in chunks:
-                write_file(folder / name, {"first": first, "columns": {k: c[at] for k, c in self.columns.items()}})
+                write_file(
+                    folder / name,
+                    {"first": first, "columns": {k: c[at] for k, c in self.columns.items()}},
+                )
                 chunks.append((name, end))
-        state = {"chunks": chunks, "written": self.written, "open_rows": self.open_rows, "last_steps": self.last_steps}
+        state = {
+            "chunks": chunks,
+            "written": self.written,
+            "open_rows": self.open_rows,
+            "last_steps": self.last_steps,
+        }
         self._restore_counters(state)
         return state
 
@@ -119,7 +147,9 @@ class Replay:
     def _restore_counters(self, state: dict[str, Any]) -> None:
         self.chunks, self.written = list(state["chunks"]), state["written"]
         self.open_rows, self.last_steps = state["open_rows"], state["last_steps"]
-        self._unsaved_from = int(self.open_rows.min(where=self.open_rows >= self.oldest, initial=self.written))
+        self._unsaved_from = int(
+            self.open_rows.min(where=self.open_rows >= self.oldest, initial=self.written)
+        )
 
     def _append(self, sights: tuple[Array, ...], t: int, slots: Array) -> Array:
         rows = np.arange(self.written, self.written + len(slots))
@@ -134,7 +164,9 @@ class Replay:
         found = np.empty(0, np.int64)
         while len(found) < count:
             rows = generator.integers(self.oldest, self.written, 2 * count)
-            found = np.concatenate([found, rows[self.columns["following"][rows % self.capacity] != NONE]])
+            found = np.concatenate(
+                [found, rows[self.columns["following"][rows % self.capacity] != NONE]]
+            )
         return found[:count]
 
 

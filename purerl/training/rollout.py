@@ -69,17 +69,27 @@ class Collector:
         self.board = lockstep.mirror(Board.empty(spec, slots))
         self.outcomes = lockstep.mirror(Outcomes.empty(spec, time, slots))
         self.decisions = lockstep.mirror(Decisions.empty(spec, time, slots))
-        self.rollouts = [as_batch(*halves) for halves in zip(self.decisions.members, self.outcomes.members, strict=True)]
+        self.rollouts = [
+            as_batch(*halves)
+            for halves in zip(self.decisions.members, self.outcomes.members, strict=True)
+        ]
         """Each member's rollout, as NumPy arrays."""
 
         draws = action_noise(spec, slots)
         world = None
         if tensor_env is not None:
-            draws["world"] = Draw("uniform", (slots, tensor_env.reset_noise + tensor_env.step_noise))
-            world = tensor_env.reset(torch.zeros(slots, tensor_env.reset_noise)), torch.zeros(slots, dtype=torch.int64)
+            draws["world"] = Draw(
+                "uniform", (slots, tensor_env.reset_noise + tensor_env.step_noise)
+            )
+            world = (
+                tensor_env.reset(torch.zeros(slots, tensor_env.reset_noise)),
+                torch.zeros(slots, dtype=torch.int64),
+            )
         memory = {name: m for name, m in agent.nets.new_memory(slots).items() if name != "critic"}
         row = torch.zeros(1, dtype=torch.int64)
-        self.carry = lockstep.repeat(Carry(row, memory, torch.zeros(slots, spec.action_size), world))
+        self.carry = lockstep.repeat(
+            Carry(row, memory, torch.zeros(slots, spec.action_size), world)
+        )
         self.noise = lockstep.noise(draws, time)
         buffers = [each.device for each in (self.board, self.decisions, self.outcomes, self.noise)]
         self.kernel = lockstep.kernel("act", self._tick, (state, numbers, self.carry, *buffers))
@@ -101,18 +111,29 @@ class Collector:
         self.board.download()
 
     def _tick(
-        self, state: State, numbers: Numbers, carry: Carry, board: Board, decisions: Decisions, outcomes: Outcomes, noise: Noise
+        self,
+        state: State,
+        numbers: Numbers,
+        carry: Carry,
+        board: Board,
+        decisions: Decisions,
+        outcomes: Outcomes,
+        noise: Noise,
     ) -> None:
         noise = read_row(noise, carry.row)
         memory = select(board.start, tree_map(torch.zeros_like, carry.memory), carry.memory)
         chosen = self.agent.act(state, board.observation, board.mask, memory, noise, numbers)
         action, memory = select(board.acting, chosen, (carry.action, carry.memory))
-        write_row(decisions, carry.row, Decisions(board.observation, board.mask, board.start, action))
+        write_row(
+            decisions, carry.row, Decisions(board.observation, board.mask, board.start, action)
+        )
         # The run stops at NaN, but not before this action would have reached a simulator.
         parts = environment_action(self.agent.spec, action.nan_to_num())
         new_board, world = board._replace(action=parts), carry.world
         if self.env is not None:
-            new_board, world, outcome = self._simulate(self.env, board, world, parts, noise["world"])
+            new_board, world, outcome = self._simulate(
+                self.env, board, world, parts, noise["world"]
+            )
             write_row(outcomes, carry.row, outcome)
         row = torch.where(carry.row + 1 < self.time, carry.row + 1, 0)
         assign((board, carry), (new_board, Carry(row, memory, action, world)))
@@ -124,8 +145,12 @@ class Collector:
         reset_noise, step_noise = noise[:, : env.reset_noise], noise[:, env.reset_noise :]
         state, reward, terminated = env.step(state, nest(env.action_space, parts), step_noise)
         age = age + 1
-        truncated = age >= env.max_episode_steps if env.max_episode_steps else torch.zeros_like(terminated)
-        outcome = Outcomes(*self._observe(state), reward, terminated, truncated, torch.ones_like(terminated))
+        truncated = (
+            age >= env.max_episode_steps if env.max_episode_steps else torch.zeros_like(terminated)
+        )
+        outcome = Outcomes(
+            *self._observe(state), reward, terminated, truncated, torch.ones_like(terminated)
+        )
         ended = terminated | truncated
         world = select(ended, (env.reset(reset_noise), torch.zeros_like(age)), (state, age))
         observation, mask = self._observe(world[0])
@@ -135,4 +160,6 @@ class Collector:
         assert self.env is not None
         spec, observation = self.agent.spec, self.env.observe(state)
         mask = observation[MASK_KEY] if spec.mask_source == "observation" else self.env.mask(state)
-        return tuple(field.pick(observation) for field in spec.fields), mask.bool() if spec.masked else None  # type: ignore[union-attr]
+        return tuple(
+            field.pick(observation) for field in spec.fields
+        ), mask.bool() if spec.masked else None  # type: ignore[union-attr]

@@ -27,11 +27,17 @@ class Run:
     dir: Path
     summary: dict[str, Any]
     """The contents of `summary.json`."""
+    signalled: bool = False
+    """Whether a signal stopped it, and this process's own handler let the process live."""
 
     @property
     def score(self) -> float:
         """The final policy's evaluation, or else its latest training return; NaN for a failed run."""
-        scores = [] if self.summary["status"] == "failed" else [self.summary.get(k) for k in ("eval_return", "train_return")]
+        scores = (
+            []
+            if self.summary["status"] == "failed"
+            else [self.summary.get(k) for k in ("eval_return", "train_return")]
+        )
         return next((float(score) for score in scores if score is not None), float("nan"))
 
 
@@ -41,15 +47,23 @@ def slug(text: str) -> str:
 
 
 def label(experiment: Experiment) -> str:
-    return slug("-".join(name.rpartition(":")[2] for name in (experiment.algo.name(), name_of(experiment.env.id))))
+    return slug(
+        "-".join(
+            name.rpartition(":")[2] for name in (experiment.algo.name(), name_of(experiment.env.id))
+        )
+    )
 
 
 def start_run(experiment: Experiment, listener: Listener) -> Run:
     plan = Plan(experiment)
     plan.require_usable_origin()
-    folder = RunFolder(experiment.run_dir) if experiment.run_dir else RunFolder.fresh(Path("runs"), label(experiment))
+    folder = (
+        RunFolder(experiment.run_dir)
+        if experiment.run_dir
+        else RunFolder.fresh(Path("runs"), label(experiment))
+    )
     with folder.claimed():
-        if folder.exists() or folder.checkpoints.exists():
+        if folder.is_used():
             raise PurerlError(
                 f"{folder.path} already holds a run. Choose another run_dir, or continue it with: {resume_command(folder)}"
             )
@@ -61,16 +75,24 @@ def resumed_experiment(folder: RunFolder, changes: Mapping[str, Any]) -> Experim
     experiment = read_experiment(folder, changes, with_env=True)
     saved = folder.read_config()
     before, after = (
-        named_leaves({key: data[key] for key in changes if key in data and key not in FREE_ON_RESUME})
+        named_leaves(
+            {key: data[key] for key in changes if key in data and key not in FREE_ON_RESUME}
+        )
         for data in (saved, experiment.to_data())
     )
-    if changed := [key.replace("/", ".") for key in before | after if before.get(key) != after.get(key)]:
+    if changed := [
+        key.replace("/", ".") for key in before | after if before.get(key) != after.get(key)
+    ]:
         raise PurerlError(
             f"A resumed run keeps its {', '.join(changed)}. To change that, start a new run with init_from={folder.path}."
         )
     summary = folder.read_summary()
-    if "total_steps" in changes and experiment.total_steps < min(summary.get("env_steps", 0), saved.get("total_steps", 0)):
-        raise PurerlError(f"The run has already taken {summary['env_steps']} steps. Give a larger total_steps.")
+    if "total_steps" in changes and experiment.total_steps < min(
+        summary.get("env_steps", 0), saved.get("total_steps", 0)
+    ):
+        raise PurerlError(
+            f"The run has already taken {summary['env_steps']} steps. Give a larger total_steps."
+        )
     return experiment
 
 
@@ -79,21 +101,39 @@ def continue_run(experiment: Experiment, changes: Mapping[str, Any], listener: L
     folder = RunFolder(experiment.run_dir or "")
     with folder.claimed():
         summary = folder.read_summary()
-        if experiment.compile == "auto" and "compile" not in changes and "threads" in summary and not summary["compiled"]:
-            listener.note("Training eagerly, as this run did before. Give compile=auto to compile it.")
+        if (
+            experiment.compile == "auto"
+            and "compile" not in changes
+            and "threads" in summary
+            and not summary["compiled"]
+        ):
+            listener.note(
+                "Training eagerly, as this run did before. Give compile=auto to compile it."
+            )
             experiment = experiment.model_copy(update={"compile": False})
-        return train_alone(Plan(experiment), folder, listener, None if "threads" in changes else summary.get("threads"))
+        return train_alone(
+            Plan(experiment),
+            folder,
+            listener,
+            None if "threads" in changes else summary.get("threads"),
+        )
 
 
-def train_alone(plan: Plan, folder: RunFolder, listener: Listener, threads: int | None = None) -> Run:
-    population = Population([(plan, folder)], listener, threads or plan.threads(1, available_cores()))
+def train_alone(
+    plan: Plan, folder: RunFolder, listener: Listener, threads: int | None = None
+) -> Run:
+    population = Population(
+        [(plan, folder)], listener, threads or plan.threads(1, available_cores())
+    )
     journal, stop = population.journals[0], StopRequest()
     try:
         population.train(stop)
     finally:
         if journal.summary["status"] == "interrupted":
-            listener.note(f"Stopped at step {journal.summary['env_steps']:,}. Continue with: {resume_command(folder)}")
+            listener.note(
+                f"Stopped at step {journal.summary['env_steps']:,}. Continue with: {resume_command(folder)}"
+            )
     if journal.error:
         raise journal.error
-    stop.raise_if_signalled()
-    return Run(folder.path, journal.summary)
+    stop.pass_on()
+    return Run(folder.path, journal.summary, signalled=bool(stop))

@@ -32,7 +32,9 @@ class Snapshot:
 class Side:
     """One member's team: its rating, its pool of snapshots, and the player that acts for one of them."""
 
-    def __init__(self, settings: SelfPlay, learner: Learner, seat: int, generator: np.random.Generator) -> None:
+    def __init__(
+        self, settings: SelfPlay, learner: Learner, seat: int, generator: np.random.Generator
+    ) -> None:
         self.settings, self.generator = settings, generator
         self.live: State = policy_part(tree_index(learner.state, seat))
         self.elo = settings.initial_elo
@@ -43,15 +45,23 @@ class Side:
         alone = Lockstep(1, learner.lockstep.device)
         self._stacked = alone.repeat(self.live)
         self.weights = tree_index(self._stacked, 0)
-        self._numbers = {name: value[seat : seat + 1] for name, value in learner.numbers.device.items() if name != "warming_up"}
-        self.collector = Collector(alone, learner.agent, self._stacked, self._numbers, 1, learner.slots)
+        self._numbers = {
+            name: value[seat : seat + 1]
+            for name, value in learner.numbers.device.items()
+            if name != "warming_up"
+        }
+        self.collector = Collector(
+            alone, learner.agent, self._stacked, self._numbers, 1, learner.slots
+        )
         self.rival = Rival(learner.agent.spec, self.collector.board.members[0], self._act)
 
     def keep_snapshot(self, own_steps: int) -> None:
         """Add the present weights to the pool, if it is time."""
         if own_steps // self.settings.save_steps > self.saves:
             self.saves = own_steps // self.settings.save_steps
-            self.pool.append(Snapshot({name: a.copy() for name, a in to_arrays(self.live).items()}, self.elo))
+            self.pool.append(
+                Snapshot({name: a.copy() for name, a in to_arrays(self.live).items()}, self.elo)
+            )
             if len(self.pool) > self.settings.window:
                 del self.pool[0]
                 self.playing = max(LATEST, self.playing - 1)
@@ -71,16 +81,23 @@ class Side:
         """Move both ratings after games that this side played against `other`'s present opponent."""
         opponent = other if other.playing == LATEST else other.pool[other.playing]
         for result in results if opponent is not self else ():
-            change = self.settings.elo_k * ((result.sign + 1) / 2 - expected_score(self.elo, opponent.elo))
+            change = self.settings.elo_k * (
+                (result.sign + 1) / 2 - expected_score(self.elo, opponent.elo)
+            )
             self.elo += change
             opponent.elo -= change
 
     def state_dict(self) -> dict[str, Any]:
         counters = {name: getattr(self, name) for name in ("elo", "playing", "saves", "swaps")}
-        return counters | {"pool": [vars(each) for each in self.pool], "carry": to_arrays(self.collector.carry)}
+        return counters | {
+            "pool": [vars(each) for each in self.pool],
+            "carry": to_arrays(self.collector.carry),
+        }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.elo, self.playing, self.saves, self.swaps = (saved[name] for name in ("elo", "playing", "saves", "swaps"))
+        self.elo, self.playing, self.saves, self.swaps = (
+            saved[name] for name in ("elo", "playing", "saves", "swaps")
+        )
         self.pool = [Snapshot(**each) for each in saved["pool"]]
         fill_from(self.collector.carry, saved["carry"], "the checkpoint's opponent")
 

@@ -15,7 +15,9 @@ from purerl.nets.inputs import Inputs
 from purerl.training.replay import row_bytes
 
 USABLE_SHARE = 0.85
-BYTES_PER_WEIGHT = 4 * 10  # With its gradient, moments, target, temporaries and a checkpoint's copy.
+BYTES_PER_WEIGHT = (
+    4 * 10
+)  # With its gradient, moments, target, temporaries and a checkpoint's copy.
 BYTES_PER_COPY = 8_000  # The lightest of Gymnasium environments.
 
 
@@ -36,7 +38,12 @@ class Sizes:
         self.experiment, self.task = experiment, task
         self.update_work = 0
         """Multiply-adds in one update's forward pass."""
-        self.needs = {"algo.replay_size": 0, "env.num_envs": 0, "net.hidden": 0, "the batch size": 0}
+        self.needs = {
+            "algo.replay_size": 0,
+            "env.num_envs": 0,
+            "net.hidden": 0,
+            "the batch size": 0,
+        }
         """Bytes, by the setting that they grow with."""
         for team in task.teams.values():
             self._add(team.spec, task.copies * team.seats)
@@ -70,7 +77,10 @@ class Sizes:
         features = sum(net.cnn_features if each.layout else each.float_shape[0] for each in inputs)
         widths = [features, *(heads.hidden if net.hidden is None else net.hidden)]
         towers = 1 + (heads.q_critics or 1)
-        weights = towers * (sum(a * b for a, b in itertools.pairwise(widths)) + 4 * net.memory * (widths[-1] + net.memory))
+        weights = towers * (
+            sum(a * b for a, b in itertools.pairwise(widths))
+            + 4 * net.memory * (widths[-1] + net.memory)
+        )
         activation_bytes = 4 * (towers * (2 * sum(widths) + 12 * net.memory) + 3 * pixels)
 
         rows = algo.rollout_steps * slots
@@ -82,7 +92,9 @@ class Sizes:
             assert isinstance(algo, OnPolicy)
             self._batch = min(rows, algo.passes()[1] or rows)
             per_row += activation_bytes // 2
-        self.needs["env.num_envs"] += rows * per_row + slots * BYTES_PER_COPY * (self.task.tensor_env is None)
+        self.needs["env.num_envs"] += rows * per_row + slots * BYTES_PER_COPY * (
+            self.task.tensor_env is None
+        )
         self.needs["net.hidden"] += weights * BYTES_PER_WEIGHT
         self.needs["the batch size"] += self._batch * 2 * activation_bytes
         self.update_work = max(self.update_work, self._batch * (weights + 200 * pixels))

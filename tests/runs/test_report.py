@@ -140,11 +140,8 @@ def test_a_single_live_run(tmp_path, capsys):
     folder = write_run(tmp_path / "run", status="interrupted", env_steps=0)
     with folder.metrics_file.open("a") as file:
         file.write('{"env_steps": 300, "epis')
-    folder.claim()
-    try:
+    with folder.claimed():
         report(folder.path)
-    finally:
-        folder.release()
     printed = capsys.readouterr().out
     assert all(text in printed for text in ["1 running", "training", "Provisional"])
     (row,) = read_csv(folder.path / "report" / "runs.csv")

@@ -48,7 +48,13 @@ class RewardSignal(Named, abc.ABC):
         """`[time, sequence]`."""
 
     def loss(
-        self, model: Model, statistics: Any, batch: Batch, demos: Batch | None, noise: Noise, numbers: Numbers
+        self,
+        model: Model,
+        statistics: Any,
+        batch: Batch,
+        demos: Batch | None,
+        noise: Noise,
+        numbers: Numbers,
     ) -> tuple[Tensor, Metrics]:
         """Needed if the network has parameters. `demos` is a sample of the batch's shape."""
         raise NotImplementedError

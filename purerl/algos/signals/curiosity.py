@@ -23,7 +23,9 @@ class Dynamics(nn.Module):
         super().__init__()
         self.spec, self.embed = spec, embed
         action = spec.continuous + spec.choices
-        self.ahead = nn.Sequential(mlp([features + action, width], "swish"), nn.Linear(width, features))
+        self.ahead = nn.Sequential(
+            mlp([features + action, width], "swish"), nn.Linear(width, features)
+        )
         self.inverse = nn.Sequential(mlp([2 * features, width], "swish"), nn.Linear(width, action))
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -60,8 +62,17 @@ class Curiosity(RewardSignal):
         return model(batch)[0]  # type: ignore[no-any-return]
 
     def loss(
-        self, model: Model, statistics: Any, batch: Batch, demos: Batch | None, noise: Noise, numbers: Numbers
+        self,
+        model: Model,
+        statistics: Any,
+        batch: Batch,
+        demos: Batch | None,
+        noise: Noise,
+        numbers: Numbers,
     ) -> tuple[Tensor, Metrics]:
         forward, inverse = (masked_mean(error, batch.valid) for error in model(batch))
         weight = numbers["forward_weight"]
-        return weight * forward + (1 - weight) * inverse, {"forward_loss": forward, "inverse_loss": inverse}
+        return weight * forward + (1 - weight) * inverse, {
+            "forward_loss": forward,
+            "inverse_loss": inverse,
+        }

@@ -37,7 +37,10 @@ class Discriminator(nn.Module):
         super().__init__()
         self.spec, self.use_actions = spec, settings.use_actions
         self.encoder = Encoder(inputs, net)
-        widths = (self.encoder.features + (spec.continuous + spec.choices) * self.use_actions, *settings.hidden)
+        widths = (
+            self.encoder.features + (spec.continuous + spec.choices) * self.use_actions,
+            *settings.hidden,
+        )
         self.mlp = mlp(widths, "swish")
         self.bottleneck = nn.Linear(widths[-1], 2 * BOTTLENECK) if settings.vail else None
         self.head = nn.Linear(BOTTLENECK if settings.vail else widths[-1], 1)
@@ -48,7 +51,9 @@ class Discriminator(nn.Module):
         return getattr(self, method)(*arguments)
 
     def sample_of(self, batch: Batch) -> Sample:
-        return batch.observation, action_features(self.spec, batch.action) if self.use_actions else None
+        return batch.observation, action_features(
+            self.spec, batch.action
+        ) if self.use_actions else None
 
     def judge(self, sample: Sample, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The logit of "expert", and the bottleneck's KL from a standard normal."""
@@ -87,7 +92,9 @@ class GAIL(RewardSignal):
         return Discriminator(spec, inputs, net, self)
 
     def noise(self, time: int, sequences: int) -> dict[str, Draw]:
-        bottleneck = {"bottleneck": Draw("normal", (2, time, sequences, BOTTLENECK))} if self.vail else {}
+        bottleneck = (
+            {"bottleneck": Draw("normal", (2, time, sequences, BOTTLENECK))} if self.vail else {}
+        )
         return {"mix": Draw("uniform", (time, sequences))} | bottleneck
 
     def reward(self, model: Model, statistics: Any, batch: Batch, numbers: Numbers) -> Tensor:
@@ -98,7 +105,13 @@ class GAIL(RewardSignal):
         return softplus(logit) + batch.terminated * horizon * softplus(model("absorbing_logit"))
 
     def loss(
-        self, model: Model, statistics: Any, batch: Batch, demos: Batch | None, noise: Noise, numbers: Numbers
+        self,
+        model: Model,
+        statistics: Any,
+        batch: Batch,
+        demos: Batch | None,
+        noise: Noise,
+        numbers: Numbers,
     ) -> tuple[Tensor, Metrics]:
         assert demos is not None
         expert, policy = model("sample_of", demos), model("sample_of", batch)
@@ -106,10 +119,16 @@ class GAIL(RewardSignal):
         expert_logit, expert_kl = model("judge", expert, expert_noise)
         policy_logit, policy_kl = model("judge", policy, policy_noise)
         absorbing = model("absorbing_logit")
-        loss = masked_mean(softplus(-expert_logit) + demos.terminated * softplus(-absorbing), demos.valid)
-        loss = loss + masked_mean(softplus(policy_logit) + batch.terminated * softplus(absorbing), batch.valid)
+        loss = masked_mean(
+            softplus(-expert_logit) + demos.terminated * softplus(-absorbing), demos.valid
+        )
+        loss = loss + masked_mean(
+            softplus(policy_logit) + batch.terminated * softplus(absorbing), batch.valid
+        )
 
-        penalty = masked_mean(self._slope_error(model, expert, policy, noise["mix"]), batch.valid & demos.valid)
+        penalty = masked_mean(
+            self._slope_error(model, expert, policy, noise["mix"]), batch.valid & demos.valid
+        )
         kl = (masked_mean(expert_kl, demos.valid) + masked_mean(policy_kl, batch.valid)) / 2
         total = loss + numbers["gradient_penalty"] * penalty + model("kl_multiplier") * kl
         return total, {
@@ -133,8 +152,8 @@ class GAIL(RewardSignal):
             return torch.lerp(first, second, mix.reshape(mix.shape + (1,) * (first.dim() - 2)))
 
         mixed = tree_map(between, expert, policy)
-        slopes = torch.func.grad(lambda leaves: model("judge", tree_replace(mixed, leaves))[0].sum())(
-            tree_leaves(mixed)
-        )
+        slopes = torch.func.grad(
+            lambda leaves: model("judge", tree_replace(mixed, leaves))[0].sum()
+        )(tree_leaves(mixed))
         norm = (sum(slope.square().flatten(2).sum(-1) for slope in slopes) + 1e-8).sqrt()
         return (norm - 1).square()  # type: ignore[no-any-return]

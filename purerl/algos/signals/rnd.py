@@ -45,23 +45,37 @@ class RND(RewardSignal):
         return Distillation(*(Embedding(inputs, net, self.hidden, self.features) for _ in range(2)))
 
     def statistics(self, inputs: Inputs) -> Statistics:
-        return Statistics(tuple(Moments.empty(each.float_shape) for each in inputs.each), Moments.empty())
+        return Statistics(
+            tuple(Moments.empty(each.float_shape) for each in inputs.each), Moments.empty()
+        )
 
     def error(self, model: Model, statistics: Statistics, batch: Batch) -> Tensor:
         """The predictor's squared error on the normalised next observation."""
         fields = zip(statistics.observations, batch.next_observation, strict=True)
         return model(tuple(moments.normalize(field).clamp(-5, 5) for moments, field in fields))  # type: ignore[no-any-return]
 
-    def reward(self, model: Model, statistics: Statistics, batch: Batch, numbers: Numbers) -> Tensor:
-        return torch.clamp(self.error(model, statistics, batch) / statistics.errors.magnitude(), max=CLIP)
+    def reward(
+        self, model: Model, statistics: Statistics, batch: Batch, numbers: Numbers
+    ) -> Tensor:
+        return torch.clamp(
+            self.error(model, statistics, batch) / statistics.errors.magnitude(), max=CLIP
+        )
 
     def loss(
-        self, model: Model, statistics: Statistics, batch: Batch, demos: Batch | None, noise: Noise, numbers: Numbers
+        self,
+        model: Model,
+        statistics: Statistics,
+        batch: Batch,
+        demos: Batch | None,
+        noise: Noise,
+        numbers: Numbers,
     ) -> tuple[Tensor, Metrics]:
         loss = masked_mean(self.error(model, statistics, batch), batch.valid)
         return loss, {"loss": loss}
 
-    def track(self, model: Model, statistics: Statistics, rollout: Batch, numbers: Numbers) -> Statistics:
+    def track(
+        self, model: Model, statistics: Statistics, rollout: Batch, numbers: Numbers
+    ) -> Statistics:
         fields = zip(statistics.observations, rollout.next_observation, strict=True)
         return Statistics(
             tuple(moments.including(field, rollout.valid) for moments, field in fields),

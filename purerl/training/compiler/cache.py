@@ -68,7 +68,9 @@ class Entry:
         """What was noted while tracing, or `None` if the entry is absent or damaged."""
         try:
             manifest = json.loads((self.folder / "manifest.json").read_bytes())
-            whole = all(_checksum(self.folder / name) == value for name, value in manifest["files"].items())
+            whole = all(
+                _checksum(self.folder / name) == value for name, value in manifest["files"].items()
+            )
             return dict(manifest["notes"]) if whole and LIBRARY in manifest["files"] else None
         except (OSError, ValueError, KeyError, TypeError):
             return None
@@ -77,7 +79,10 @@ class Entry:
         for name, path in files.items():
             with replacing(self.folder / name) as partial:
                 shutil.copy(path, partial)
-        manifest = {"files": {name: _checksum(path) for name, path in files.items()}, "notes": notes}
+        manifest = {
+            "files": {name: _checksum(path) for name, path in files.items()},
+            "notes": notes,
+        }
         with replacing(self.folder / "manifest.json") as partial:
             partial.write_text(json.dumps(manifest))
 

@@ -29,7 +29,9 @@ class Kernel:
     The procedure may return a dict of plain data that is the same on every call. It becomes `notes`.
     """
 
-    def __init__(self, name: str, procedure: Callable[..., dict[str, Any] | None], tensors: list[Tensor]) -> None:
+    def __init__(
+        self, name: str, procedure: Callable[..., dict[str, Any] | None], tensors: list[Tensor]
+    ) -> None:
         self.name, self.procedure, self.tensors = name, procedure, tensors
         self.notes: dict[str, Any] = {}
         self.run: Callable[[], Any] = self._run_eagerly
@@ -58,9 +60,15 @@ def compile_kernels(
     for kernel, graph in zip(kernels, graphs, strict=True):
         program = description if graph is None else [_inductor().fingerprint(graph), kernel.notes]
         layout = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in kernel.tensors]
-        entries.append(Entry(digest(source_digest(), machine(device), threads, kernel.name, program, layout)))
+        entries.append(
+            Entry(digest(source_digest(), machine(device), threads, kernel.name, program, layout))
+        )
 
-    jobs = {e.folder: (k, g, e) for k, g, e in zip(kernels, graphs, entries, strict=True) if e.notes() is None}
+    jobs = {
+        e.folder: (k, g, e)
+        for k, g, e in zip(kernels, graphs, entries, strict=True)
+        if e.notes() is None
+    }
     if jobs:
         compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
         if not shutil.which(compiler):
@@ -73,7 +81,9 @@ def compile_kernels(
         if reason := next(filter(None, reasons), None):
             return reason
     try:
-        calls = [_load(entry, kernel.tensors) for kernel, entry in zip(kernels, entries, strict=True)]
+        calls = [
+            _load(entry, kernel.tensors) for kernel, entry in zip(kernels, entries, strict=True)
+        ]
     except RuntimeError as error:
         return f"the compiled code cannot be loaded ({first_line(error)})"
     for kernel, entry, call in zip(kernels, entries, calls, strict=True):
@@ -90,7 +100,9 @@ def _build(kernel: Kernel, graph: Any, entry: Entry, threads: int) -> str | None
     try:
         with entry.lock():
             if entry.notes() is None:  # Another process may have built it while this one waited.
-                with _inductor().build(graph or _inductor().trace(kernel), kernel.tensors, threads) as files:
+                with _inductor().build(
+                    graph or _inductor().trace(kernel), kernel.tensors, threads
+                ) as files:
                     entry.store(files, kernel.notes)
     except Exception as error:
         return f"compiling failed ({first_line(error)})"
@@ -122,5 +134,9 @@ def _in_parallel(builds: Sequence[Callable[[], str | None]]) -> list[str | None]
 def _load(entry: Entry, tensors: list[Tensor]) -> Callable[[], Any]:
     runners, device = torch._C._aoti, tensors[0].device
     if device.type == "cpu":
-        return functools.partial(runners.AOTIModelContainerRunnerCpu(str(entry.library), 1).run, tensors)
-    return functools.partial(runners.AOTIModelContainerRunnerCuda(str(entry.library), 1, str(device)).run, tensors)
+        return functools.partial(
+            runners.AOTIModelContainerRunnerCpu(str(entry.library), 1).run, tensors
+        )
+    return functools.partial(
+        runners.AOTIModelContainerRunnerCuda(str(entry.library), 1, str(device)).run, tensors
+    )

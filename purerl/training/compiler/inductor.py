@@ -46,7 +46,9 @@ def trace(kernel: "Kernel") -> GraphModule:
 
     rewrites = CPU_REWRITES if kernel.tensors[0].is_cpu else {}
     with _quietly():
-        graph = make_fx(flat, rewrites, tracing_mode="fake", _allow_non_fake_inputs=True)(*kernel.tensors)
+        graph = make_fx(flat, rewrites, tracing_mode="fake", _allow_non_fake_inputs=True)(
+            *kernel.tensors
+        )
     if any(node.target is torch.ops.aten._local_scalar_dense.default for node in graph.graph.nodes):
         raise RuntimeError("it turns a tensor into a Python number")
     return graph
@@ -81,11 +83,17 @@ def build(graph: GraphModule, tensors: list[Tensor], threads: int) -> Iterator[d
         }
         known = torch._inductor.config.get_config_copy()
         # The tensors never change, so checks of their shapes would only be more C++ to compile.
-        no_checks = mock.patch.object(CppWrapperCpu, "generate_input_output_runtime_checks", _no_input_checks)
+        no_checks = mock.patch.object(
+            CppWrapperCpu, "generate_input_output_runtime_checks", _no_input_checks
+        )
         with _quietly(), no_checks, mock.patch.dict("os.environ", TORCHINDUCTOR_CACHE_DIR=scratch):
-            torch._inductor.aot_compile(graph, tuple(tensors), options={k: v for k, v in options.items() if k in known})
+            torch._inductor.aot_compile(
+                graph, tuple(tensors), options={k: v for k, v in options.items() if k in known}
+            )
         # A program that calls operators through the dispatcher lists them in a file beside it.
-        operators = [path for path in Path(scratch).glob("*.json") if not path.stem.endswith("metadata")]
+        operators = [
+            path for path in Path(scratch).glob("*.json") if not path.stem.endswith("metadata")
+        ]
         yield {LIBRARY: library} | {library.with_suffix(".json").name: path for path in operators}
 
 

@@ -22,14 +22,22 @@ def _skip_split_then_join(graph: Graph) -> None:
     """`ravel(unravel(vector))` is the vector."""
     for node in graph.find_nodes(op="call_function", target=aten.cat.default):
         pieces = [_before_reshaping(piece) for piece in node.args[0]]
-        if node.meta["val"].dim() > 2 or any(piece.target is not operator.getitem for piece in pieces):
+        if node.meta["val"].dim() > 2 or any(
+            piece.target is not operator.getitem for piece in pieces
+        ):
             continue
         split: Any = pieces[0].args[0]
         if split.target is aten.split_with_sizes.default:
             whole, count = split.args[0], len(split.args[1])
-            same_sizes = [p.meta["val"].shape for p in pieces] == [p.meta["val"].shape for p in node.args[0]]
+            same_sizes = [p.meta["val"].shape for p in pieces] == [
+                p.meta["val"].shape for p in node.args[0]
+            ]
             same_whole = whole.meta["val"].shape == node.meta["val"].shape
-            if same_sizes and same_whole and [piece.args for piece in pieces] == [(split, k) for k in range(count)]:
+            if (
+                same_sizes
+                and same_whole
+                and [piece.args for piece in pieces] == [(split, k) for k in range(count)]
+            ):
                 node.replace_all_uses_with(whole)
     graph.eliminate_dead_code()
 
@@ -42,7 +50,11 @@ def _merge_repeated_work(graph: Graph) -> None:
     """Compute once what the source says twice, such as a forward pass for both action and memory."""
     seen: dict[str, Node] = {}
     for node in list(graph.nodes):
-        if not isinstance(node.target, torch._ops.OpOverload) or node.is_impure() or "empty" in node.name:
+        if (
+            not isinstance(node.target, torch._ops.OpOverload)
+            or node.is_impure()
+            or "empty" in node.name
+        ):
             continue
         first = seen.setdefault(repr((node.target, node.args, node.kwargs)), node)
         if first is not node:
@@ -59,7 +71,10 @@ def _store_reused_values(graph: Graph) -> None:
             continue
         value = node.meta["val"]
         split = any(user.target is aten.split_with_sizes.default for user in node.users)
-        if split or any(_is_pointwise(u) and u.meta["val"].numel() >= BROADCAST * value.numel() for u in node.users):
+        if split or any(
+            _is_pointwise(u) and u.meta["val"].numel() >= BROADCAST * value.numel()
+            for u in node.users
+        ):
             with graph.inserting_after(node):
                 stored = graph.call_function(torch.ops._inductor_test.realize.default, (node,))
             stored.meta = node.meta.copy()

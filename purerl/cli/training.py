@@ -1,0 +1,53 @@
+"""`purerl train` and `purerl check`: from Hydra's command line to runs."""
+
+import hashlib
+import os
+import re
+import sys
+from unittest import mock
+
+from purerl.core.errors import PurerlError
+from purerl.training.progress import Display
+
+ONLY_PRINTING = ("-h", "--help", "--hydra-help", "-c", "--cfg", "-i", "--info", "--version", "-sc")
+
+
+def run_composed(command: str, arguments: list[str]) -> None:
+    # The display opens first, as the imports below take seconds.
+    printing = any(each.partition("=")[0] in ONLY_PRINTING for each in arguments)
+    with Display(
+        0, 0, quiet=printing or command == "check" or "log.progress=false" in arguments
+    ) as display:
+        import hydra
+        from hydra.errors import HydraException
+        from omegaconf import OmegaConf
+        from omegaconf.errors import OmegaConfBaseException
+        from yaml import YAMLError
+
+        from purerl.cli.configs import explain, prepare
+        from purerl.cli.jobs import Job
+
+        # Without a run_dir, the same command must still find its sweep again.
+        words = sorted(
+            each
+            for each in arguments
+            if not re.match(r"\+*(wandb|log|checkpoint)\.|max_seconds=", each)
+        )
+        default = f"sweeps/{hashlib.sha256(repr(words).encode()).hexdigest()[:10]}"
+        OmegaConf.register_new_resolver(
+            "sweep_folder", lambda given: os.path.expanduser(str(given or default)), replace=True
+        )  # noqa: PTH111
+        job = Job(command, display)
+        try:
+            folder, arguments = prepare(arguments)
+            # Hydra reads the command line itself, and would print errors in its own way.
+            with (
+                mock.patch.object(sys, "argv", ["purerl", *arguments]),
+                mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+            ):
+                hydra.main(str(folder), "train", version_base="1.3")(job)()
+        except (HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError) as error:
+            if job.started:
+                raise
+            raise PurerlError(explain(error, arguments)) from None
+    job.conclude()

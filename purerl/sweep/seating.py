@@ -1,0 +1,91 @@
+"""Sharing trials out among populations."""
+
+import math
+import secrets
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from purerl.sweep.trials import Trial
+from purerl.training.sizes import usable_memory
+
+LARGEST_ON_CPU = 16
+"""More members only push one another out of the processor's cache."""
+PROCESS_BYTES = 500_000_000
+
+
+@dataclass
+class Table:
+    """One population: its trials by seat, with `None` for an empty one."""
+
+    seats: list[Trial | None]
+    threads: int
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [trial for trial in self.seats if trial]
+
+    @property
+    def memory(self) -> int:
+        return PROCESS_BYTES + len(self.seats) * self.trials[0].plan.sizes.total
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.trials[0].plan.experiment.device != "cpu"
+
+    def record(self) -> None:
+        """Queue the trials on disk. Whoever continues them can then seat them as they sat."""
+        name = secrets.token_hex(4)
+        for seat, trial in enumerate(self.seats):
+            if trial:
+                seating = {
+                    "table": name,
+                    "seat": seat,
+                    "size": len(self.seats),
+                    "threads": self.threads,
+                }
+                queued = {"status": "interrupted", "eval_return": None, "seating": seating}
+                with trial.folder.claimed():
+                    trial.folder.write_summary(
+                        {"env_steps": 0} | trial.folder.read_summary() | queued
+                    )
+                    trial.folder.write_config(
+                        trial.plan.experiment.to_data() | {"run_dir": str(trial.folder.path)}
+                    )
+
+
+def seat_trials(trials: Sequence[Trial], cores: int) -> list[Table]:
+    """Interrupted trials keep their seats, as a population's size changes rounding. The rest get new ones."""
+    kept: dict[tuple[str, str], Table] = {}
+    groups: dict[str, list[Trial]] = defaultdict(list)
+    for trial in trials:
+        summary = trial.folder.read_summary()
+        if summary.get("status") == "interrupted" and (seating := summary.get("seating")):
+            empty = Table([None] * seating["size"], seating["threads"])
+            kept.setdefault((seating["table"], trial.group), empty).seats[seating["seat"]] = trial
+        else:
+            groups[trial.group].append(trial)
+
+    rows = [
+        row
+        for group in groups.values()
+        for row in _split(group, math.ceil(cores / len(groups)), cores)
+    ]
+    cores_each = max(1, cores // max(1, len(rows) + len(kept)))
+    fresh = [Table(row, row[0].plan.threads(len(row), cores_each)) for row in rows if row[0]]
+    return [*kept.values(), *fresh]
+
+
+def _split(group: list[Trial], parts: int, cores: int) -> list[list[Trial | None]]:
+    """Rows of one size, so that they share their compiled programs."""
+    plan = group[0].plan
+    if plan.experiment.device == "cpu":
+        largest = min(
+            LARGEST_ON_CPU, (usable_memory() // cores - PROCESS_BYTES) // plan.sizes.total
+        )
+    else:
+        parts, largest = 1, usable_memory() // plan.sizes.total
+    rounds = math.ceil(len(group) / (parts * max(1, largest)))
+    size = math.ceil(len(group) / (parts * rounds))
+    padded: list[Trial | None] = [*group, *[None] * (-len(group) % size)]
+    return [padded[first : first + size] for first in range(0, len(padded), size)]

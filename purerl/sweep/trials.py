@@ -1,0 +1,117 @@
+"""A sweep's trials: each is known by its settings, and has a run folder of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from purerl.config import BOOKKEEPING, Experiment
+from purerl.core.errors import PurerlError
+from purerl.core.trees import named_leaves
+from purerl.envs.task import Task
+from purerl.runs.folder import RunFolder
+from purerl.training.compiler.cache import digest
+from purerl.training.plan import Plan, task_of
+from purerl.training.run import slug
+
+
+@dataclass(eq=False)
+class Trial:
+    plan: Plan
+    folder: RunFolder
+    group: str
+    """Equal for trials that can be members of one population."""
+
+    @property
+    def status(self) -> str | None:
+        return self.folder.read_summary().get("status")
+
+
+def identity(experiment: Experiment) -> str:
+    return digest(
+        {key: value for key, value in experiment.to_data().items() if key not in BOOKKEEPING}
+    )[:10]
+
+
+def trial_folder(sweep: Path, trial_id: str, label: str) -> RunFolder:
+    """The folder that holds this trial, whatever it was labelled then, or else a new one."""
+    if RunFolder(sweep).exists():
+        raise PurerlError(f"{sweep} holds a single run. Choose another run_dir for the sweep.")
+    return RunFolder(
+        next(sweep.glob(f"*-{trial_id}"), sweep / f"{slug(label) or 'trial'}-{trial_id}")
+    )
+
+
+def in_sweep(experiment: Experiment, sweep: Path) -> Experiment:
+    """The trials of a sweep form one group in W&B."""
+    wandb = experiment.wandb.model_copy(update={"group": experiment.wandb.group or sweep.name})
+    return experiment.model_copy(update={"wandb": wandb})
+
+
+def plan_trials(experiments: Sequence[Experiment], sweep: Path) -> list[Trial]:
+    """Check every trial before any starts. Equal experiments give one and the same trial."""
+    tasks: list[tuple[Any, Task]] = []
+    leaders: dict[str, Plan] = {}
+    trials: dict[str, Trial] = {}
+    ordered = []
+    for given, label in zip(experiments, _labels(experiments), strict=True):
+        experiment, trial_id = in_sweep(given, sweep), identity(given)
+        # Two functions or arrays can go by one name.
+        while trial_id in trials and not _same(trials[trial_id].plan.experiment, experiment):
+            trial_id = digest(trial_id)[:10]
+        if trial_id not in trials:
+            wanted = experiment.env, experiment.self_play and (experiment.self_play.teams,)
+            task = next((task for key, task in tasks if _same(key, wanted)), None)
+            if task is None:
+                tasks.append((wanted, task := task_of(experiment)))
+            if task.borrowed:
+                raise PurerlError(
+                    "Trials cannot share one environment instance. Give a class or a factory."
+                )
+            group = _group(experiment, task)
+            plan = Plan(experiment, task, leaders.get(group))
+            plan.require_usable_origin()
+            leaders.setdefault(group, plan)
+            trials[trial_id] = Trial(plan, trial_folder(sweep, trial_id, label), group)
+        ordered.append(trials[trial_id])
+    return ordered
+
+
+def _same(first: Any, second: Any) -> bool:
+    try:
+        return bool(first == second)
+    except ValueError:  # They hold arrays, and not the very same ones.
+        return False
+
+
+def _group(experiment: Experiment, task: Task) -> str:
+    groups = (experiment.algo, *experiment.rewards.values(), experiment.cloning)
+    demos = [getattr(each, "demos", None) for each in groups]
+    objects = [*experiment.net.user_modules(), *map(type, groups), *demos]
+    return digest(
+        experiment.program_shapes(),
+        task.shapes(),
+        [each.loop_settings() for each in groups if each],
+        [each if isinstance(each, str) else id(each) for each in objects],
+        [
+            experiment.total_steps,
+            experiment.compile,
+            experiment.threads,
+            bool(experiment.self_play),
+        ],
+    )
+
+
+def _labels(experiments: Sequence[Experiment]) -> list[str]:
+    """The settings in which the trials differ, as `algo.lr=0.001,seed=0`."""
+    rows = [
+        named_leaves({k: v for k, v in each.to_data().items() if k not in BOOKKEEPING})
+        for each in experiments
+    ]
+    shared = set(rows[0]).intersection(*rows)
+    varying = [
+        key for key in rows[0] if key in shared and any(row[key] != rows[0][key] for row in rows)
+    ]
+    if "algo/name" in varying:
+        varying = ["algo/name", *(key for key in varying if not key.startswith("algo/"))]
+    return [",".join(f"{key.replace('/', '.')}={row[key]}" for key in varying) for row in rows]

@@ -1,0 +1,83 @@
+"""One population in a process of its own, which tells the sweep's display how it goes."""
+
+import contextlib
+import functools
+import multiprocessing
+import signal
+import threading
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+from purerl.core.errors import PurerlError
+from purerl.sweep.seating import Table
+from purerl.training.loop import NOBODY, Population, Seat
+from purerl.training.processes import fork
+from purerl.training.signals import StopRequest
+
+REPORT_SECONDS = 0.2
+
+
+class RemoteListener:
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe, self._lock = pipe, threading.Lock()
+        self._unsent: dict[str, tuple[int, float | None]] = {}
+        self._known: set[str] = set()
+        self._sent_at = 0.0
+
+    def note(self, message: str) -> None:
+        self._send([("note", message)])
+
+    def phase(self, name: str) -> None:
+        self._send([("phase", name)])
+
+    def advance(self, trial: str, env_steps: int, episode_return: float | None) -> None:
+        self._unsent[trial] = env_steps, episode_return
+        if trial not in self._known or time.monotonic() - self._sent_at > REPORT_SECONDS:
+            self._known.add(trial)
+            self._flush()
+
+    def end(self, trial: str, status: str) -> None:
+        self._flush()
+        self._send([("end", trial, status)])
+
+    def _flush(self) -> None:
+        self._send([("advance", trial, *figures) for trial, figures in self._unsent.items()])
+        self._unsent, self._sent_at = {}, time.monotonic()
+
+    def _send(self, calls: list[tuple[Any, ...]]) -> None:
+        with self._lock:
+            self._pipe.send(calls)
+
+
+class Worker:
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.busy: Any = multiprocessing.RawArray("i", [NOBODY])
+        self.pipe, theirs = multiprocessing.Pipe(duplex=False)
+        self.process = fork(functools.partial(self._train, theirs))
+        theirs.close()
+
+    def _train(self, pipe: Connection) -> None:
+        # Ctrl-C reaches the sweep's process too, which passes it on as SIGTERM.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        listener = RemoteListener(pipe)
+        with contextlib.ExitStack() as claims:
+            seats: list[Seat] = []
+            for trial in self.table.seats:
+                try:
+                    seats.append(
+                        trial
+                        and (
+                            claims.enter_context(trial.folder.claimed())
+                            or (trial.plan, trial.folder)
+                        )
+                    )
+                except PurerlError as error:
+                    listener.note(str(error))
+                    seats.append(None)
+            if any(seats):
+                Population(seats, listener, self.table.threads, self.busy).train(
+                    StopRequest([signal.SIGTERM])
+                )
