@@ -113,7 +113,7 @@ class Experiment(Settings):
     init_from: Folder = None
     """A run folder whose weights and normalisers this run starts from."""
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
-    compile: Literal["auto"] | bool = "auto"
+    compile: Literal["auto", True, False] = "auto"
     threads: Size | None = None
     """`None` chooses by the size of an update."""
     eval: Eval = Eval()

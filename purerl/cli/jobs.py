@@ -31,6 +31,7 @@ class Job:
     def __init__(self, command: str, display: Display | None = None) -> None:
         self.command, self.display = command, display
         self.started = False
+        self.error: PurerlError | None = None
         self.runs: dict[Path, Run] = {}
         self.folder: Path | None = None
 
@@ -39,13 +40,22 @@ class Job:
         return Job, (self.command,)
 
     def __call__(self, config: DictConfig) -> float | None:
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            return self._run(config)
+        try:
+            return self._run(config)
+        except PurerlError as error:  # The command raises it, past Hydra's own report.
+            self.error = error
+            return None
+
+    def _run(self, config: DictConfig) -> float | None:
         experiment, hydra = experiment_of(config), HydraConfig.get()
         self.started = True
         if self.command == "check":
             return check(experiment)
         if self.display is None:
             with Display(0, 0) as self.display:
-                return self(config)
+                return self._run(config)
         self.display.expect(experiment.total_steps, 1, not experiment.log.progress)
         if hydra.mode == RunMode.MULTIRUN:
             return self._run_trial(experiment, hydra, self.display).score

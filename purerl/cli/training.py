@@ -46,6 +46,8 @@ def run_composed(command: str, arguments: list[str]) -> None:
                 mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
             ):
                 hydra.main(str(folder), "train", version_base="1.3")(job)()
+            if job.error:
+                raise job.error
         except (HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError) as error:
             if job.started:
                 raise

@@ -26,7 +26,7 @@ class LSTM(nn.Module):
         self.width = width
         # The gates in order: input, forget, output, candidate.
         self.from_input = nn.Linear(inputs, 4 * width)
-        self.from_hidden = nn.Parameter(nn.init.orthogonal_(torch.empty(4 * width, width)))
+        self.from_hidden = nn.Parameter(nn.init.orthogonal_(torch.empty(width, 4 * width)))
         nn.init.xavier_uniform_(self.from_input.weight)
         nn.init.zeros_(self.from_input.bias)
         nn.init.ones_(self.from_input.bias[width : 2 * width])
@@ -45,47 +45,57 @@ class LSTM(nn.Module):
         return Unroll.apply(drive, self.from_hidden, memory, keep, advance)  # type: ignore[no-any-return]
 
 
-def _gates(drive: Tensor, weight: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    width = hidden.shape[-1]
-    total = drive + hidden @ weight.mT
-    gates = total[..., : 3 * width].sigmoid()
-    write, forget, read = (gates[..., k * width : (k + 1) * width] for k in range(3))
-    return write, forget, read, total[..., 3 * width :].tanh()
+def _gates(total: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    width = total.shape[-1] // 4
+    gates, candidate = total.split_with_sizes((3 * width, width), -1)
+    write, forget, read = gates.sigmoid().split_with_sizes((width,) * 3, -1)
+    return write, forget, read, candidate.tanh()
 
 
 def step(drive: Tensor, weight: Tensor, memory: Tensor) -> Tensor:
-    width = weight.shape[-1]
-    write, forget, read, candidate = _gates(drive, weight, memory[..., :width])
-    cell = forget * memory[..., width:] + write * candidate
+    """drive: `[..., 4H]`, the input's share of the gates; weight: `[H, 4H]`; memory: `[..., 2H]`."""
+    hidden, cell = memory.split_with_sizes((weight.shape[-2],) * 2, -1)
+    write, forget, read, candidate = _gates(drive + hidden @ weight)
+    cell = torch.addcmul(forget * cell, write, candidate)
     return torch.cat([read * cell.tanh(), cell], -1)
+
+
+def _steps(flag: Tensor) -> list[Tensor | None]:
+    """Each step's `[..., B, 1]` flags, or `None` where all are 1 and so change nothing."""
+    usual = flag.movedim(-3, 0).flatten(1).all(1).tolist()
+    return [None if same else now for same, now in zip(usual, flag.unbind(-3), strict=True)]
 
 
 def _forwards(
     drive: Tensor, weight: Tensor, memory: Tensor, keep: Tensor, advance: Tensor
 ) -> Tensor:
     memories = []
-    for now, kept, moves in zip(*(x.unbind(-3) for x in (drive, keep, advance)), strict=True):
-        memory = torch.lerp(memory, step(now, weight, memory * kept), moves)
-        memories.append(memory)
+    with torch.inference_mode():
+        for now, kept, moves in zip(drive.unbind(-3), _steps(keep), _steps(advance), strict=True):
+            after = step(now, weight, memory if kept is None else memory * kept)
+            memory = after if moves is None else torch.lerp(memory, after, moves)
+            memories.append(memory)
     return torch.stack(memories, -3)
 
 
 def _backwards(
     incoming: Tensor, weight: Tensor, slopes: Tensor, keep: Tensor, advance: Tensor
 ) -> tuple[Tensor, Tensor]:
-    width = weight.shape[-1]
+    width, transposed = weight.shape[-2], weight.mT.contiguous()
     carried = torch.zeros_like(incoming.select(-3, 0))
     drive_gradients = []
-    columns = (incoming, *slopes.split([4 * width, width, width], -1), keep, advance)
-    steps = list(zip(*(column.unbind(-3) for column in columns), strict=True))
-    for arriving, gate_slopes, cell_slope, forget, kept, moves in reversed(steps):
-        total = arriving + carried
-        hidden, cell = (total * moves).chunk(2, -1)
-        cell = torch.addcmul(cell, hidden, cell_slope)
-        drive_gradients.append(torch.cat([cell, cell, hidden, cell], -1) * gate_slopes)
-        before = torch.cat([drive_gradients[-1] @ weight, cell * forget], -1) * kept
-        carried = torch.lerp(total, before, moves)
-    return torch.stack(drive_gradients[::-1], -3), carried
+    with torch.inference_mode():
+        columns = (x.unbind(-3) for x in (incoming, *slopes.split([4 * width, width, width], -1)))
+        steps = list(zip(*columns, _steps(keep), _steps(advance), strict=True))
+        for arriving, gate_slopes, cell_slope, forget, kept, moves in reversed(steps):
+            total = arriving + carried
+            hidden, cell = (total if moves is None else total * moves).chunk(2, -1)
+            cell = torch.addcmul(cell, hidden, cell_slope)
+            drive_gradients.append(torch.cat([cell, cell, hidden, cell], -1) * gate_slopes)
+            carried = torch.cat([drive_gradients[-1] @ transposed, cell * forget], -1)
+            carried = carried if kept is None else carried * kept
+            carried = carried if moves is None else torch.lerp(total, carried, moves)
+    return torch.stack(drive_gradients[::-1], -3), carried.clone()
 
 
 def _operator(loop: Callable[..., Any], returns: str, shapes: Callable[..., Any]) -> Any:
@@ -122,7 +132,7 @@ _run_backwards = _operator(
     _backwards,
     "(Tensor, Tensor)",
     lambda incoming, weight, *_: (
-        incoming.new_empty(*incoming.shape[:-1], weight.shape[-2]),
+        incoming.new_empty(*incoming.shape[:-1], weight.shape[-1]),
         incoming.new_empty(incoming.select(-3, 0).shape),
     ),
 )
@@ -148,7 +158,7 @@ class Unroll(torch.autograd.Function):
         drive, weight, first, keep, advance, memories = (t.detach() for t in context.saved_tensors)
         # Every step's local derivatives at once, which leaves the loop only the chain rule.
         hidden, cell = (torch.cat([first[None], memories[:-1]]) * keep).chunk(2, -1)
-        write, forget, read, candidate = _gates(drive, weight, hidden)
+        write, forget, read, candidate = _gates(drive + hidden @ weight)
         output = (forget * cell + write * candidate).tanh()
         slopes = [
             candidate * write * (1 - write),
@@ -161,5 +171,5 @@ class Unroll(torch.autograd.Function):
         drive_gradient, first_gradient = _run_backwards(
             incoming.detach(), weight, torch.cat(slopes, -1), keep, advance
         )
-        weight_gradient = drive_gradient.flatten(0, 1).mT @ hidden.flatten(0, 1)
+        weight_gradient = hidden.flatten(0, 1).mT @ drive_gradient.flatten(0, 1)
         return drive_gradient, weight_gradient, first_gradient, None, None

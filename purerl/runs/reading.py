@@ -7,6 +7,7 @@ from typing import Any
 
 from purerl.config import Experiment
 from purerl.core.errors import PurerlError
+from purerl.core.settings import Named, Settings
 from purerl.envs.making import require_plain_names
 from purerl.runs.folder import RunFolder
 
@@ -23,15 +24,22 @@ def read_experiment(
     folder: RunFolder, changes: Mapping[str, Any], *, with_env: bool = False
 ) -> Experiment:
     """`changes` come from the caller, and so are trusted. Only `with_env` may its environment be made."""
-    saved = folder.read_config()
+    saved, changes = folder.read_config(), _as_given(changes)
     _refuse_modules_inside(folder.path, saved, changes)
     experiment = Experiment.parse(merged(saved, changes) | {"run_dir": str(folder.path)})
     if with_env:
-        env = changes.get("env", {})
-        require_plain_names(
-            experiment.env, set(env) if isinstance(env, Mapping) else {"id", "wrappers"}
-        )
+        require_plain_names(experiment.env, set(changes.get("env", ())))
     return experiment
+
+
+def _as_given(changes: Any) -> Any:
+    """Settings objects as just the fields that the caller set, so that the rest stay as they were saved."""
+    if isinstance(changes, Settings):
+        name = {"name": type(changes)} if isinstance(changes, Named) else {}
+        return name | {key: getattr(changes, key) for key in changes.model_fields_set}
+    return (
+        {k: _as_given(v) for k, v in changes.items()} if isinstance(changes, Mapping) else changes
+    )
 
 
 def _texts(data: Any) -> Iterator[str]:

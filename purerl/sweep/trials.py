@@ -53,11 +53,12 @@ def plan_trials(experiments: Sequence[Experiment], sweep: Path) -> list[Trial]:
     tasks: list[tuple[Any, Task]] = []
     leaders: dict[str, Plan] = {}
     trials: dict[str, Trial] = {}
+    asked: dict[str, Experiment] = {}
     ordered = []
     for given, label in zip(experiments, _labels(experiments), strict=True):
         experiment, trial_id = in_sweep(given, sweep), identity(given)
         # Two functions or arrays can go by one name.
-        while trial_id in trials and not _same(trials[trial_id].plan.experiment, experiment):
+        while trial_id in trials and not _same(asked[trial_id], experiment):
             trial_id = digest(trial_id)[:10]
         if trial_id not in trials:
             wanted = experiment.env, experiment.self_play and (experiment.self_play.teams,)
@@ -71,6 +72,7 @@ def plan_trials(experiments: Sequence[Experiment], sweep: Path) -> list[Trial]:
             group = _group(experiment, task)
             plan = Plan(experiment, task, leaders.get(group))
             plan.require_usable_origin()
+            asked[trial_id] = experiment
             leaders.setdefault(group, plan)
             trials[trial_id] = Trial(plan, trial_folder(sweep, trial_id, label), group)
         ordered.append(trials[trial_id])

@@ -10,6 +10,7 @@ import torch
 from purerl.core.errors import PurerlError
 from purerl.envs.source import require_legal_actions
 from purerl.runs.folder import RunFolder
+from purerl.training.allocator import reusing_memory
 from purerl.training.compiler import compile_kernels
 from purerl.training.journal import Journal, versions
 from purerl.training.learner import Learner
@@ -59,7 +60,7 @@ class Population:
             stack.callback(lambda: [member.close() for member in self.live.values()])
             try:
                 self._start()
-                with stop:
+                with stop, reusing_memory():
                     self._loop(stop)
             except Exception as error:  # In code that all members share.
                 for journal in self.journals.values():

@@ -47,6 +47,13 @@ class Plan:
         self.demos: dict[str, dict[str, Batch]] = (
             like.demos if like else {name: _demos(a) for name, a in self.agents.items()}
         )
+        # Written out, the folder does not depend on a later version's defaults.
+        nets = next(iter(self.agents.values())).nets
+        chosen = {"hidden": nets.heads.hidden, "activation": nets.heads.activation}
+        net = experiment.net.model_copy(
+            update={k: v for k, v in chosen.items() if getattr(experiment.net, k) is None}
+        )
+        self.experiment = experiment.model_copy(update={"net": net})
 
     def first_state(self, team: str) -> State:
         """Fresh from the seed, with the weights and normalisers of `init_from` if that is set."""

@@ -79,6 +79,7 @@ def build(graph: GraphModule, tensors: list[Tensor], threads: int) -> Iterator[d
             "post_grad_custom_pre_pass": tidy,
             "size_asserts": False,
             "alignment_asserts": False,
+            "layout_optimization": False,
             "pattern_matcher": False,
         }
         known = torch._inductor.config.get_config_copy()

@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - /experiment/ppo/mujoco@_here_
+  - _self_
+
+env:
+  id: HalfCheetah-v5

@@ -1,0 +1,16 @@
+# @package _global_
+# CartPole without its velocities. It needs: pip install popgym
+env:
+  id: popgym:popgym-PositionOnlyCartPoleEasy-v0
+  num_envs: 16
+algo:
+  lr: 2e-3
+  lr_schedule: linear
+  rollout_steps: 64
+net:
+  hidden: [32]
+  memory: 32
+normalize:
+  observations: true
+  rewards: true
+total_steps: 200_000

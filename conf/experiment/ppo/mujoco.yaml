@@ -1,0 +1,15 @@
+# @package _global_
+# The settings of Schulman et al. 2017, for any MuJoCo task: give env.id.
+env:
+  id: Hopper-v5
+  num_envs: 4
+algo:
+  lr: 3e-4
+  lr_schedule: linear
+  rollout_steps: 512
+  epochs: 10
+  minibatch_size: 64
+normalize:
+  observations: true
+  rewards: true
+total_steps: 1_000_000

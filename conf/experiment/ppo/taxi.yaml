@@ -1,0 +1,15 @@
+# @package _global_
+# Taxi tells its legal actions in `info`, so they are masked without a setting.
+env:
+  id: Taxi-v4
+  num_envs: 16
+algo:
+  lr: 2e-3
+  lr_schedule: linear
+  gamma: 0.95
+  rollout_steps: 64
+  entropy_coef: 0.02
+  entropy_coef_schedule: linear
+normalize:
+  rewards: true
+total_steps: 500_000
