@@ -31,7 +31,7 @@ class Episode:
 
 
 def _recorded(demos: Any) -> str:
-    return demos if isinstance(demos, str) else name_of(demos[0])
+    return demos if isinstance(demos, str) else name_of(Episode)
 
 
 Demos = Annotated[str | Sequence[InstanceOf[Episode]], PlainSerializer(_recorded), LOOP]

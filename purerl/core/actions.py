@@ -1,23 +1,23 @@
 """The action vector, taken apart for networks and for environments."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from purerl.core.distributions import Categorical
 from purerl.core.errors import PurerlError
 from purerl.core.noise import Noise
-from purerl.core.spaces import Array
 from purerl.core.spec import Spec
 
 
-def constant(values: Array, like: Tensor) -> Tensor | float:
-    """A fixed array in `like`'s type. Equal elements become a number, which compiles to less."""
-    if values.size and (values == values.flat[0]).all():
-        return values.flat[0].item()  # type: ignore[no-any-return]
-    return torch.tensor(values.tolist(), dtype=like.dtype, device=like.device)
+def constant(values: Sequence[float], like: Tensor) -> Any:
+    """Fixed values in `like`'s type. Equal ones become a number, which compiles to less."""
+    if all(value == values[0] for value in values):
+        return values[0]
+    return torch.tensor(values, dtype=like.dtype, device=like.device)
 
 
 def one_hot(indices: Tensor, sizes: tuple[int, ...]) -> Tensor:
@@ -36,8 +36,8 @@ def action_features(spec: Spec, action: Tensor) -> Tensor:
     pieces = []
     if spec.continuous:
         continuous = action[..., : spec.continuous]
-        limit = constant(np.where(spec.bounded, 1.0, np.inf), action)
-        pieces.append(continuous.clamp(-limit, limit))  # type: ignore[arg-type]
+        limit = constant([1.0 if bounded else math.inf for bounded in spec.bounded], action)
+        pieces.append(continuous.clamp(-limit, limit))
     if spec.branches:
         pieces.append(one_hot(action[..., spec.continuous :], spec.branches))
     return torch.cat(pieces, -1)
@@ -56,8 +56,8 @@ def uniform_action(spec: Spec, noise: Noise, mask: Tensor | None) -> Tensor:
 def require_bounds(spec: Spec, algorithm: str) -> None:
     """Refuse a continuous component that cannot be squashed into its range."""
     for part, column in zip(spec.parts, spec.columns(), strict=True):
-        if not part.choices and not spec.bounded[column].all():
-            index = int(spec.bounded[column].argmin())
+        if not part.choices and not all(spec.bounded[column]):
+            index = spec.bounded[column].index(False)
             raise PurerlError(
                 f"{algorithm} needs finite action bounds, but {part.name('action')}[{index}] runs from "
                 f"{part.space.low.flat[index]:g} to {part.space.high.flat[index]:g}. "
@@ -69,19 +69,23 @@ def environment_action(spec: Spec, action: Tensor) -> tuple[Tensor, ...]:
     """One tensor per part of the action space, in its shape, type, offset and bounds."""
     parts = []
     for part, column in zip(spec.parts, spec.columns(), strict=True):
-        dtype = getattr(torch, part.dtype.name)
-        value = action[..., column]
+        dtype, value = getattr(torch, part.dtype_name), action[..., column]
         if part.choices:
             value = value.long()
-            value = value.clamp(max=constant(np.array(part.choices) - 1, value))
-            value = value + constant(part.start.ravel(), value)
+            if (
+                len(spec.branches) > 1
+            ):  # Where a mask forbids everything, the choice may be padding.
+                value = value.clamp(max=constant([size - 1 for size in part.choices], value))
+            if any(part.offsets):
+                value = value + constant(part.offsets, value)
         else:
             # Bounds are compared in a type that holds them exactly.
             value = value if dtype in (torch.float16, torch.float32) else value.double()
-            value = value * constant(spec.half_range[column], value)
-            value = value + constant(spec.centre[column], value)
+            value = value * constant(spec.half_range[column], value) + constant(
+                spec.centre[column], value
+            )
             value = value if dtype.is_floating_point else value.round()
-            low, high = (side.ravel().astype(float) for side in (part.space.low, part.space.high))
-            value = value.clamp(min=constant(low, value)).clamp(max=constant(high, value))
+            value = value.clamp(min=constant(spec.low[column], value))
+            value = value.clamp(max=constant(spec.high[column], value))
         parts.append(value.to(dtype).reshape((*action.shape[:-1], *part.shape)))
     return tuple(parts)

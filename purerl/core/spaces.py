@@ -1,7 +1,8 @@
 """Gymnasium spaces as flat lists of leaves, and as plain data."""
 
+import math
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import Space
@@ -13,11 +14,32 @@ from purerl.core.errors import PurerlError
 Array = NDArray[Any]
 
 
-class Leaf(NamedTuple):
-    """A space with no spaces inside it, and the keys that lead to it."""
+class Leaf:
+    """A space with no spaces inside it, and the keys that lead to it.
 
-    path: tuple[str | int, ...]
-    space: Any
+    Per-element facts are tuples of plain numbers, which `torch.compile` takes as constants.
+    """
+
+    def __init__(self, path: tuple[str | int, ...], space: Any) -> None:
+        self.path, self.space = path, space
+        self.shape = tuple(map(int, space.shape))
+        self.size = math.prod(self.shape)
+        # torch cannot compute with the wider unsigned types.
+        self.dtype = np.dtype(
+            np.int64 if space.dtype.kind == "u" and space.dtype.itemsize > 1 else space.dtype
+        )
+        self.dtype_name = self.dtype.name
+        self.start = np.asarray(getattr(space, "start", 0), dtype=np.int64)
+        self.offsets: tuple[int, ...] = tuple(self.start.ravel().tolist())
+        counts = (
+            2
+            if isinstance(space, MultiBinary)
+            else getattr(space, "nvec", getattr(space, "n", None))
+        )
+        self.choices: tuple[int, ...] = (
+            () if counts is None else tuple(np.broadcast_to(counts, self.shape).ravel().tolist())
+        )
+        """How many values each element can take; empty for a Box."""
 
     def name(self, root: str) -> str:
         keys = self.path if self.path and isinstance(self.path[0], str) else (root, *self.path)
@@ -27,36 +49,6 @@ class Leaf(NamedTuple):
         for key in self.path:
             value = value[key]
         return value
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(map(int, self.space.shape))
-
-    @property
-    def size(self) -> int:
-        return int(np.prod(self.shape))
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The space's own type, or int64 for the unsigned ones that torch cannot compute with."""
-        own: np.dtype[Any] = self.space.dtype
-        return np.dtype(np.int64) if own.kind == "u" and own.itemsize > 1 else own
-
-    @property
-    def choices(self) -> tuple[int, ...]:
-        """How many values each element can take; empty for a Box."""
-        match self.space:
-            case Discrete():
-                return (int(self.space.n),)
-            case MultiDiscrete():
-                return tuple(self.space.nvec.ravel().tolist())
-            case MultiBinary():
-                return (2,) * self.size
-        return ()
-
-    @property
-    def start(self) -> Array:
-        return np.asarray(getattr(self.space, "start", 0), dtype=np.int64)
 
 
 def leaves(space: Space[Any], path: tuple[str | int, ...] = ()) -> tuple[Leaf, ...]:

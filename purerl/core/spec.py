@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Discrete
 
 from purerl.core import spaces
 from purerl.core.errors import PurerlError
@@ -36,14 +36,17 @@ class Spec:
         self.branches = tuple(size for part in self.parts for size in part.choices)
         self.mask_source = mask_source if self.branches else None
 
-        self.boxes = [part for part in self.parts if isinstance(part.space, Box)]
+        boxes = [part.space for part in self.parts if not part.choices]
         low, high = (
-            np.concatenate([[], *(getattr(part.space, side).ravel() for part in self.boxes)])
+            np.concatenate([[], *(getattr(box, side).ravel() for box in boxes)])
             for side in ("low", "high")
         )
-        self.bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
-        low, high = np.where(self.bounded, low, -1.0), np.where(self.bounded, high, 1.0)
-        self.centre, self.half_range = (high + low) / 2, (high - low) / 2
+        self.low, self.high = tuple(low.tolist()), tuple(high.tolist())
+        bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
+        low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+        self.bounded: tuple[bool, ...] = tuple(bounded.tolist())
+        self.centre: tuple[float, ...] = tuple(((high + low) / 2).tolist())
+        self.half_range: tuple[float, ...] = tuple(((high - low) / 2).tolist())
 
         self.continuous = len(low)
         self.choices = sum(self.branches)
@@ -60,7 +63,7 @@ class Spec:
         next_free = {True: 0, False: self.continuous}
         columns = []
         for part in self.parts:
-            is_box = isinstance(part.space, Box)
+            is_box = not part.choices
             columns.append(slice(next_free[is_box], next_free[is_box] + part.size))
             next_free[is_box] += part.size
         return columns
@@ -93,7 +96,7 @@ class Spec:
         for part, column, array in zip(self.parts, self.columns(), parts, strict=True):
             action[:, column] = (array - part.start).reshape(len(array), -1)
         action[:, : self.continuous] -= self.centre
-        action[:, : self.continuous] /= np.where(self.half_range > 0, self.half_range, 1.0)
+        action[:, : self.continuous] /= [half or 1.0 for half in self.half_range]
         return action.astype(np.float32)
 
     def difference(self, other: "Spec") -> str | None:

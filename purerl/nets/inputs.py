@@ -1,6 +1,5 @@
 """From raw observations to what networks take."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from gymnasium.spaces import Box, MultiBinary
@@ -15,39 +14,28 @@ from purerl.core.statistics import Moments
 SMALLEST_GREY_IMAGE = 20
 
 
-@dataclass(frozen=True)
 class Input:
     """How one field of the observation is read."""
 
-    field: Leaf
-    layout: Literal["hw", "hwc", "chw", "nhwc", "nchw"] | None
-    """The axes of an image (`n` is a stack of frames), or `None` for any other field."""
-
-    @property
-    def categorical(self) -> bool:
-        return not isinstance(self.field.space, Box | MultiBinary)
-
-    @property
-    def normalizable(self) -> bool:
-        return isinstance(self.field.space, Box) and self.layout is None
-
-    @property
-    def pixel_scale(self) -> float:
-        return 255.0 if self.layout and self.field.space.high.max() == 255 else 1.0
-
-    @property
-    def float_shape(self) -> tuple[int, ...]:
+    def __init__(self, field: Leaf, image_layout: str) -> None:
+        self.field = field
+        self.layout = layout = _layout(field, image_layout)
+        """The axes of an image (`n` is a stack of frames), or `None` for any other field."""
+        self.categorical = not isinstance(field.space, Box | MultiBinary)
+        self.normalizable = isinstance(field.space, Box) and layout is None
+        self.pixel_scale = 255.0 if layout and field.space.high.max() == 255 else 1.0
+        self.float_shape: tuple[int, ...] = (
+            sum(field.choices) if self.categorical else field.size,
+        )
         """`(channels, height, width)` for an image, else `(features,)`."""
-        if self.layout is None:
-            return (sum(self.field.choices) if self.categorical else self.field.size,)
-        height, width = (self.field.shape[self.layout.index(axis)] for axis in "hw")
-        return (self.field.size // (height * width), height, width)
+        if layout:
+            height, width = (field.shape[layout.index(axis)] for axis in "hw")
+            self.float_shape = (field.size // (height * width), height, width)
 
 
 class Inputs:
     def __init__(self, spec: Spec, image_layout: str) -> None:
-        self.each = tuple(Input(field, _layout(field, image_layout)) for field in spec.fields)
-        self._scales = tuple(each.pixel_scale for each in self.each)
+        self.each = tuple(Input(field, image_layout) for field in spec.fields)
 
     def layouts(self) -> dict[str, str]:
         return {each.field.name("observation"): each.layout for each in self.each if each.layout}
@@ -61,14 +49,12 @@ class Inputs:
     def scaled(self, observation: Observation, moments: tuple[Moments | None, ...]) -> Observation:
         """In the declared shapes: categories counted from 0, pixels in 0..1, the rest normalised."""
         scaled = []
-        for each, scale, value, own in zip(
-            self.each, self._scales, observation, moments, strict=True
-        ):
+        for each, value, own in zip(self.each, observation, moments, strict=True):
             if each.categorical:
-                value = value.long()
-                value = value - constant(each.field.start, value)
+                flat = value.long().reshape(-1, each.field.size)
+                value = (flat - constant(each.field.offsets, flat)).reshape(value.shape)
             else:
-                value = value.float() if scale == 1 else value.float() / scale
+                value = value.float() if each.pixel_scale == 1 else value.float() / each.pixel_scale
             scaled.append(value if own is None else own.normalize(value))
         return tuple(scaled)
 

@@ -37,7 +37,7 @@ class RunFolder:
         self.metrics_file = self.path / "metrics.jsonl"
         self.summary_file = self.path / "summary.json"
         self.checkpoints = self.path / "checkpoints"
-        self._lock = filelock.FileLock(self.path / ".lock", thread_local=False)
+        self._lock_file = self.path / ".lock"
 
     @classmethod
     def fresh(cls, parent: Path, label: str) -> "RunFolder":
@@ -51,18 +51,18 @@ class RunFolder:
         return self.config_file.is_file()
 
     def is_used(self) -> bool:
-        """Whether a new run here would overwrite something."""
-        return any(
-            path.exists()
-            for path in (self.config_file, self.metrics_file, self.summary_file, self.checkpoints)
-        )
+        """Whether a new run here would lose something. One that failed before it began has nothing."""
+        if self.checkpoints.exists() or self.read_metrics():
+            return True
+        return self.exists() and self.read_summary().get("status") != "failed"
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Be the folder's only writer. The claim also ends with this process."""
+        lock = filelock.FileLock(self._lock_file)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(timeout=0.5)
+            lock.acquire(timeout=0.5)
         except filelock.Timeout:
             raise PurerlError(
                 f"Another process is training in {self.path}. Stop it, or choose another run_dir."
@@ -74,13 +74,13 @@ class RunFolder:
         try:
             yield
         finally:
-            self._lock.release()
+            lock.release()
 
     def is_running(self) -> bool:
-        if not os.access(self._lock.lock_file, os.W_OK):
+        if not os.access(self._lock_file, os.W_OK):
             return False
         try:
-            with self._lock.acquire(timeout=0):
+            with filelock.FileLock(self._lock_file, timeout=0):
                 return False
         except filelock.Timeout:
             return True

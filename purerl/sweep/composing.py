@@ -8,9 +8,9 @@ def compose_once(loader: Any) -> Callable[[Any, list[str]], Any]:
     """Sweepers compose each trial to check it, and launchers compose it again. Make the second free."""
     compose, known = loader.load_sweep_config, {}
 
-    def remembering(config: Any, overrides: list[str]) -> Any:
-        if (key := tuple(overrides)) not in known:
-            known[key] = compose(config, overrides)
+    def remembering(master_config: Any, sweep_overrides: list[str]) -> Any:
+        if (key := tuple(sweep_overrides)) not in known:
+            known[key] = compose(master_config, sweep_overrides)
         return known[key]
 
     loader.load_sweep_config = remembering

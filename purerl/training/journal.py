@@ -23,6 +23,7 @@ from purerl.training.member import Member
 from purerl.training.progress import Listener
 
 EVALUATIONS_PER_RUN = 5
+ERROR_FILE = "error.txt"
 PACKAGES = ("purerl", "torch", "numpy", "gymnasium")
 
 
@@ -49,6 +50,8 @@ class Journal:
             "compiled": False,
             "seconds": 0.0,
         } | folder.read_summary()
+        self._untouched = self.summary.get("status") == "finished"
+        """A finished run stays so until its checkpoint has been read."""
         self.summary |= {"status": "interrupted", "eval_return": None, "error": None}
         self.summary.setdefault("run_id", secrets.token_hex(8))
         self._saved_steps = self._logged_steps = self._seen_steps = 0
@@ -57,8 +60,9 @@ class Journal:
         self._clock = self._saved_at = self._logged_at = time.perf_counter()
 
     def open(self) -> None:
-        self.folder.write_config(self.experiment.to_data() | {"run_dir": self.name})
-        self.folder.write_summary(self.summary)
+        if not self.checkpoints.all():
+            self._write_config()
+            self.folder.write_summary(self.summary)
         if (wandb := self.experiment.wandb).mode != "disabled":
             self.mirror = WandbMirror(
                 **wandb.model_dump(),
@@ -99,7 +103,10 @@ class Journal:
                 self._best = read_file(self.checkpoints.best)["eval_return"]
         else:
             member.begin()
+        self._untouched = False
+        self._write_config()
         self.folder.rewind_metrics(member.env_steps)
+        (self.folder.path / ERROR_FILE).unlink(missing_ok=True)
         self._saved_steps = self._seen_steps = self._speed_steps = member.env_steps
         layouts = {
             k: v
@@ -168,9 +175,10 @@ class Journal:
         )
         self.summary |= {"status": "failed", "error": reason, "eval_return": None}
         with contextlib.suppress(OSError):
-            self.folder.write_summary(self.summary)
+            if not self._untouched:
+                self.folder.write_summary(self.summary)
             if not isinstance(error, PurerlError):
-                (self.folder.path / "error.txt").write_text(
+                (self.folder.path / ERROR_FILE).write_text(
                     "".join(traceback.format_exception(error)), "utf-8"
                 )
         self._end()
@@ -254,6 +262,9 @@ class Journal:
         self.summary["seconds"] += now - self._clock
         self._clock = now
         return float(self.summary["seconds"])
+
+    def _write_config(self) -> None:
+        self.folder.write_config(self.experiment.to_data() | {"run_dir": self.name})
 
     def _write_summary(self, member: Member) -> None:
         self.summary |= {

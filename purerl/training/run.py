@@ -67,6 +67,7 @@ def start_run(experiment: Experiment, listener: Listener) -> Run:
             raise PurerlError(
                 f"{folder.path} already holds a run. Choose another run_dir, or continue it with: {resume_command(folder)}"
             )
+        folder.summary_file.unlink(missing_ok=True)
         return train_alone(plan, folder, listener)
 
 

@@ -1,0 +1,191 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import purerl
+from purerl.core.trees import tree_leaves
+from purerl.training.compiler import Kernel, cache, compile_kernels, door, rewrites
+from tests.algos.test_purity import DEMOS, EVERYTHING
+from tests.helpers import assert_same_bits, assert_trees_close, collected, command
+
+SGD = {"optimizer": "sgd", "lr": 1.0, "max_grad_norm": None, "epochs": 1}
+"""A step that is the gradient itself."""
+IMAGES = {
+    "id": "tests.tasks:Cue",
+    "kwargs": {"observation": "image", "action": "masked", "delay": 1},
+    "num_envs": 4,
+}
+CASES = {
+    "ppo-population": (
+        2,
+        {"algo": SGD | {"rollout_steps": 8, "minibatch_size": 64}, "env": {"id": "Pendulum-v1"}},
+    ),
+    "a2c-memory-signals": (
+        1,
+        EVERYTHING
+        | {
+            "algo": {"name": "a2c", "rollout_steps": 6, "optimizer": "sgd", "lr": 1.0},
+            "rewards": {"gail": {"demos": DEMOS, "vail": True}},
+        },
+    ),
+    "sac-images-memory-population": (
+        2,
+        {
+            "algo": {
+                "name": "sac",
+                "rollout_steps": 4,
+                "warmup_steps": 0,
+                "updates_per_step": 1 / 16,
+                "batch_size": 8,
+            },
+            "env": IMAGES,
+            "net": {
+                "hidden": [8],
+                "cnn_features": 8,
+                "memory": 4,
+                "sequence_length": 2,
+                "burn_in": 1,
+                "shared": False,
+            },
+        },
+    ),
+    "sac-redq": (
+        1,
+        {
+            "algo": {
+                "name": "sac",
+                "rollout_steps": 4,
+                "warmup_steps": 0,
+                "updates_per_step": 1 / 12,
+                "batch_size": 32,
+                "num_critics": 3,
+                "target_critics": 2,
+                "critic_layer_norm": True,
+            },
+            "env": EVERYTHING["env"],
+            "net": {"hidden": [32], "encoder": "tests.modules:Particular"},
+        },
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_compiled_equals_eager_in_rollout_gradients_and_state(tmp_path, case):
+    """The optimiser's state is part of the state, and its first moment is the gradient."""
+    members, settings = CASES[case]
+    results = []
+    for mode in (False, True):
+        learner = collected(tmp_path / str(mode), members, compile=mode, **settings)
+        learner.learn(
+            {seat: np.random.default_rng(seat) for seat in range(members)},
+            dict.fromkeys(range(members), learner._rollout.valid[0].numel()),
+        )
+        assert (learner.state.updates == 1).all()
+        results.append((learner._rollout, learner.state, learner.totals.device))
+    assert_trees_close(*results, atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_numbers_never_recompile_and_a_compiled_run_resumes_exactly(train, monkeypatch):
+    first = train(compile=True, total_steps=4_096)
+    monkeypatch.setattr(door, "_inductor", None)
+    for trial in range(1, 13):
+        algo = {
+            "lr": trial * 1e-4,
+            "gamma": 1 - trial / 100,
+            "lr_schedule": "linear",
+            "clip_schedule": "cosine",
+        }
+        assert train(algo, compile=True, seed=trial, total_steps=2_048).summary["compiled"]
+    assert_same_bits(
+        first.dir, purerl.resume(train(compile=True, total_steps=2_048).dir, total_steps=4_096).dir
+    )
+
+
+@pytest.mark.slow
+def test_an_edit_is_compiled_anew_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("PURERL_CACHE", str(tmp_path / "cache"))
+
+    def result(closed_over):
+        value = torch.ones(2)
+        kernel = Kernel(
+            "scale", lambda x: {"name": "kept"} if x.mul_(closed_over) is x else None, [value]
+        )
+        assert compile_kernels([kernel], None, 1, lambda: None) is None
+        kernel.run()
+        assert kernel.notes == {"name": "kept"}
+        return value.tolist()
+
+    assert result(torch.tensor([2.0, 3])) == [2, 3]
+    (library,) = tmp_path.glob("cache/kernels/*/kernel.so")
+    assert (tmp_path / "cache").stat().st_mode & 0o077 == 0
+    damaged = library.read_bytes()[:1000]
+    library.unlink()
+    library.write_bytes(damaged)
+    assert result(torch.tensor([2.0, 3])) == [2, 3]
+    assert library.stat().st_size > 1000
+    assert result(torch.tensor([2.0, 4])) == [2, 4]
+
+
+def test_a_users_module_or_loss_is_keyed_on_its_graph(train, monkeypatch):
+    keys, scale = [], [1.0]
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(door, "Entry", lambda key: keys.append(key) or cache.Entry(key))
+
+    class Scaled(purerl.A2C):
+        def value_loss(self, *arguments):
+            return scale[0] * super().value_loss(*arguments)
+
+    for scale[0] in (1.0, 1.0, 2.0):  # noqa: B020
+        train(Scaled(), compile="auto", total_steps=1)
+    first, same, edited = keys[::3]
+    assert first == same != edited
+
+
+def test_a_cache_that_cannot_be_written_gives_way_to_a_temporary_one(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PURERL_CACHE", str(tmp_path / "file/cache"))
+    entry = cache.Entry("key")
+    entry.store({"kernel.so": Path(__file__)}, {"metrics": []})
+    assert cache.Entry("key").notes() == {"metrics": []}
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"),
+    [
+        ("no-such-compiler", "no C++ compiler"),
+        pytest.param("false", "compiling failed", marks=pytest.mark.slow),
+    ],
+)
+def test_without_a_working_compiler_one_line_and_then_eager(tmp_path, compiler, reason):
+    options = {"env": os.environ | {"CXX": compiler, "PURERL_CACHE": str(tmp_path / "empty")}}
+    arguments = ["train", "algo=a2c", "total_steps=40", "eval.episodes=0"]
+    out, err = command(*arguments, **options)
+    (line,) = [line for line in err.splitlines() if "eagerly" in line]
+    assert reason in line
+    assert '"compiled": false' in Path(out.strip(), "summary.json").read_text()
+    _, err = command(*arguments, "compile=true", status=1, **options)
+    assert "compile=true, but" in err and "Traceback" not in err
+
+
+def test_the_rewritten_tanh_is_exact_to_rounding():
+    x = torch.cat([torch.linspace(-12, 12, 200_001), torch.logspace(-30, 30, 200)])
+    torch.testing.assert_close(rewrites.tanh(x).double(), x.double().tanh(), rtol=5e-7, atol=0)
+    assert rewrites.tanh(x).abs().max() <= 1
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("algo", ["ppo", {"name": "sac", "warmup_steps": 64}])
+def test_a_run_moves_between_gpu_and_cpu(train, algo):
+    run = train(algo, "Pendulum-v1", device="cuda", compile=True, total_steps=1_024)
+    assert all(
+        leaf.is_cpu and leaf.isfinite().all() for leaf in tree_leaves(purerl.load(run.dir).params)
+    )
+    assert (
+        purerl.resume(run.dir, device="cpu", compile=False, total_steps=1_032).summary["status"]
+        == "finished"
+    )
