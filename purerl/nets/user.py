@@ -16,6 +16,7 @@ from purerl.nets.inputs import Inputs
 from purerl.nets.modules import apply, weights_of
 
 PROBE_BATCH = 2
+UNREPEATABLE = {"torch.nn.modules.batchnorm", "torch.nn.modules.dropout"}
 
 
 class UserModule(nn.Module):
@@ -64,8 +65,8 @@ class UserModule(nn.Module):
 
     def _refuse_unrepeatable_layers(self) -> None:
         for path, layer in self.module.named_modules():
-            kind = type(layer).__name__
-            if layer.training and ("BatchNorm" in kind or ("Dropout" in kind and layer.p)):
+            kind, homes = type(layer).__name__, {base.__module__ for base in type(layer).__mro__}
+            if layer.training and homes & UNREPEATABLE and getattr(layer, "p", 1):
                 raise PurerlError(
                     f"{self.name} holds {kind} ({path}) in training mode, so acting and learning "
                     "would see different policies. Remove it, use LayerNorm, or call .eval() on it."

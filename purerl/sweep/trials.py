@@ -88,7 +88,8 @@ def _same(first: Any, second: Any) -> bool:
 
 def _group(experiment: Experiment, task: Task) -> str:
     groups = (experiment.algo, *experiment.rewards.values(), experiment.cloning)
-    demos = [getattr(each, "demos", None) for each in groups]
+    datasets = (getattr(each, "demos", "") for each in groups)
+    demos = [each for dataset in datasets for each in ([dataset] if isinstance(dataset, str) else dataset)]
     objects = [*experiment.net.user_modules(), *map(type, groups), *demos]
     return digest(
         experiment.program_shapes(),

@@ -1,0 +1,12 @@
+# @package _global_
+# Random actions never reach the flag, so this alone learns nothing. Compare ppo/rnd and ppo/curiosity.
+env:
+  id: MountainCar-v0
+  num_envs: 16
+algo:
+  lr_schedule: linear
+  gae_lambda: 0.98
+normalize:
+  observations: true
+  rewards: true
+total_steps: 500_000

@@ -1,0 +1,9 @@
+# @package _global_
+defaults:
+  - /experiment/sac/mountaincar@_here_
+  - /rewards: curiosity
+  - _self_
+
+rewards:
+  curiosity:
+    strength: 0.1

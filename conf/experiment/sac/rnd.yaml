@@ -1,0 +1,9 @@
+# @package _global_
+defaults:
+  - /experiment/sac/mountaincar@_here_
+  - /rewards: rnd
+  - _self_
+
+rewards:
+  rnd:
+    strength: 0.1
