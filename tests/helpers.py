@@ -50,11 +50,11 @@ def collected(folder, members=1, **settings):
     for _, own in seats:
         own.path.mkdir(parents=True)
     population = Population(seats, Display(0, quiet=True), threads=1)
-    population._start()
+    population.start()
     ((team, learner),) = population.learners.items()
     for member in population.live.values():
         member.before_rollout()
-    population._collect(team, learner)
+    population.collect(team, learner)
     assert len(population.live) == members
     return learner
 
@@ -63,7 +63,7 @@ def update_arguments(learner):
     """The state, batch, demonstrations, noise and numbers of an update on the whole rollout."""
     agent = learner.agent
     state, rollout, numbers = tree_index(
-        (learner.state, learner._rollout, learner.numbers.device), 0
+        (learner.state, learner.rollout, learner.numbers.device), 0
     )
     prepared = agent.prepare(state, rollout, numbers)
     noise = learner.lockstep.noise(agent.noise(*rollout.valid.shape), 1)

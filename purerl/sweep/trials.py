@@ -89,7 +89,11 @@ def _same(first: Any, second: Any) -> bool:
 def _group(experiment: Experiment, task: Task) -> str:
     groups = (experiment.algo, *experiment.rewards.values(), experiment.cloning)
     datasets = (getattr(each, "demos", "") for each in groups)
-    demos = [each for dataset in datasets for each in ([dataset] if isinstance(dataset, str) else dataset)]
+    demos = [
+        each
+        for dataset in datasets
+        for each in ([dataset] if isinstance(dataset, str) else dataset)
+    ]
     objects = [*experiment.net.user_modules(), *map(type, groups), *demos]
     return digest(
         experiment.program_shapes(),

@@ -55,15 +55,15 @@ class Learner(abc.ABC):
             slots,
             tensor_env,
         )
-        self._rollout = as_batch(self.collector.decisions.device, self.collector.outcomes.device)
+        self.rollout = as_batch(self.collector.decisions.device, self.collector.outcomes.device)
         # One eager call shows what `prepare` returns, which an algorithm need not declare.
         self.prepared = lockstep.repeat(
-            agent.prepare(*tree_index((self.state, self._rollout, self.numbers.device), 0))
+            agent.prepare(*tree_index((self.state, self.rollout, self.numbers.device), 0))
         )
         self._tracked_pairs = list(
             zip(tree_leaves(self.state.tracked), tree_leaves(self.prepared.tracked), strict=True)
         )
-        buffers = (self.state, self._rollout, self.numbers.device, self.prepared)
+        buffers = (self.state, self.rollout, self.numbers.device, self.prepared)
         self.prepare = (
             lockstep.kernel("prepare", self._prepare, buffers)
             if tree_leaves(self.prepared)
@@ -181,7 +181,7 @@ class OnPolicyLearner(Learner):
             self.state,
             self.totals.device,
             self.numbers.device,
-            self._rollout,
+            self.rollout,
             self.prepared,
         )
         self.update = lockstep.kernel(

@@ -59,7 +59,7 @@ class Population:
                 journal.open()
             stack.callback(lambda: [member.close() for member in self.live.values()])
             try:
-                self._start()
+                self.start()
                 with stop, reusing_memory():
                     self._loop(stop)
             except Exception as error:  # In code that all members share.
@@ -87,11 +87,11 @@ class Population:
                     with learner.pausing(
                         [seat for seat, member in self.live.items() if member.team != team]
                     ):
-                        self._collect(team, learner)
+                        self.collect(team, learner)
                         self._learn(team, learner)
             self._each(lambda member: self.journals[member.seat].after_iteration(member))
 
-    def _collect(self, team: str, learner: Learner) -> None:
+    def collect(self, team: str, learner: Learner) -> None:
         collector, spec = learner.collector, learner.agent.spec
         collector.noise.upload()
         if collector.env is not None:
@@ -149,7 +149,7 @@ class Population:
             with contextlib.suppress(Exception):  # The first error is the one to tell.
                 member.close()
 
-    def _start(self) -> None:
+    def start(self) -> None:
         plan = next(iter(self.plans.values()))
         experiment = plan.experiment
         obstacle = next(

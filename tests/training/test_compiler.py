@@ -82,10 +82,10 @@ def test_compiled_equals_eager_in_rollout_gradients_and_state(tmp_path, case):
         learner = collected(tmp_path / str(mode), members, compile=mode, **settings)
         learner.learn(
             {seat: np.random.default_rng(seat) for seat in range(members)},
-            dict.fromkeys(range(members), learner._rollout.valid[0].numel()),
+            dict.fromkeys(range(members), learner.rollout.valid[0].numel()),
         )
         assert (learner.state.updates == 1).all()
-        results.append((learner._rollout, learner.state, learner.totals.device))
+        results.append((learner.rollout, learner.state, learner.totals.device))
     assert_trees_close(*results, atol=2e-5, rtol=1e-3)
 
 
