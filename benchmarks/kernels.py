@@ -49,7 +49,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, reusing_memory():
         os.environ["PURERL_CACHE"] = f"{scratch}/cache"
         print(
-            "| Kernel | Eager | Compiled | Gain | GFLOP/s | Compile time |\n|---|---|---|---|---|---|"
+            "| Kernel | Eager | Compiled | Gain | GFLOP/s | Compile time "
+            "|\n|---|---|---|---|---|---|"
         )
         for kernel in eager_kernels(sys.argv[1:], scratch):
             work, eager, began = flops(kernel), microseconds(kernel), time.perf_counter()

@@ -36,7 +36,7 @@ def launch(overrides, folder, **environment):
 
 
 def kill_after(process, seconds):
-    """Whether it was still running. Fails if it had failed, or leaves a process of purerl's behind."""
+    """Whether it was still running. Fails if it had failed, or leaves a process behind."""
     try:
         assert process.wait(seconds) == 0, "the run failed"
         return False

@@ -2,7 +2,8 @@
 
     python benchmarks/speed.py [WORKLOAD ...] [--peers FOLDER] [--chart FILE]
 
-The peers are installed, the first time, in a virtual environment of their own. Keep the machine quiet.
+The peers are installed, the first time, in a virtual environment of their own. Keep the machine
+quiet.
 """
 
 import argparse
@@ -40,7 +41,7 @@ def peers_python(folder):
 
 @functools.cache
 def peer_figure(python, peer, workload):
-    """Steps a second at the better of one thread and all cores, or else seconds for the whole command."""
+    """Steps a second with its better thread count, or else seconds for the whole command."""
     command = [python, HERE / "peers.py", peer, workload]
     if workload in WHOLE_COMMAND:
         return timed(command)[0]
@@ -91,7 +92,8 @@ def main():
     if "I" in ratios:
         with tempfile.TemporaryDirectory() as empty:
             print(
-                f"| I, empty cache | {time_training(WORKLOADS['I'][0], PURERL_CACHE=empty).seconds:.1f} s | | |"
+                "| I, empty cache | "
+                f"{time_training(WORKLOADS['I'][0], PURERL_CACHE=empty).seconds:.1f} s | | |"
             )
     if options.chart:
         chart(ratios, options.chart)

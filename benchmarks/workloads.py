@@ -6,14 +6,18 @@ SWEEP_STEPS = 100_000
 
 GYMNASIUM = "env.backend=gymnasium"
 HOPPER = "env.id=Hopper-v5 env.num_envs=1"
-SWEEP = f"-m algo.lr={','.join(map(str, SWEEP_RATES))} seed={','.join(map(str, SWEEP_SEEDS))} total_steps={SWEEP_STEPS}"
+SWEEP = (
+    f"-m algo.lr={','.join(map(str, SWEEP_RATES))} seed={','.join(map(str, SWEEP_SEEDS))} "
+    f"total_steps={SWEEP_STEPS}"
+)
 
 # purerl's overrides, and the peers that have the workload.
 WORKLOADS = {
     "A": (f"{GYMNASIUM} total_steps=2e5", ["sb3", "sbx"]),
     "B": (f"{GYMNASIUM} algo=a2c total_steps=2e5", ["sb3"]),
     "C": (
-        f"{HOPPER} algo.lr=3e-4 algo.rollout_steps=2048 algo.epochs=10 algo.minibatch_size=64 total_steps=20480",
+        f"{HOPPER} algo.lr=3e-4 algo.rollout_steps=2048 algo.epochs=10 algo.minibatch_size=64 "
+        "total_steps=20480",
         ["sb3", "sbx"],
     ),
     "D": (
@@ -29,7 +33,8 @@ WORKLOADS = {
         ["sb3-contrib"],
     ),
     "H-images": (
-        "env.id=tasks:Pixels net.cnn=nature net.cnn_features=512 net.hidden=[] log.every=1024 total_steps=4096",
+        "env.id=tasks:Pixels net.cnn=nature net.cnn_features=512 net.hidden=[] log.every=1024 "
+        "total_steps=4096",
         ["sb3"],
     ),
     "I": (f"{GYMNASIUM} total_steps=1024", ["sb3", "rejax"]),

@@ -43,10 +43,32 @@ _HOMES = {
     "training.run": ["Run"],
 }
 __all__ = [
-    "A2C", "GAIL", "PPO", "RND", "SAC", "Cloning", "Curiosity", "Env", "Episode", "Net", "OffPolicy", "OnPolicy",
-    "Policy", "PurerlError", "RewardSignal", "Run", "TensorEnv", "evaluate", "export", "load", "play", "record", "resume",
-    "train", "train_many",
-]  # fmt: skip
+    "A2C",
+    "GAIL",
+    "PPO",
+    "RND",
+    "SAC",
+    "Cloning",
+    "Curiosity",
+    "Env",
+    "Episode",
+    "Net",
+    "OffPolicy",
+    "OnPolicy",
+    "Policy",
+    "PurerlError",
+    "RewardSignal",
+    "Run",
+    "TensorEnv",
+    "evaluate",
+    "export",
+    "load",
+    "play",
+    "record",
+    "resume",
+    "train",
+    "train_many",
+]
 
 
 def __getattr__(name: str) -> Any:

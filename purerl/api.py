@@ -24,7 +24,7 @@ Folder = str | os.PathLike[str]
 def train(
     algo: Algorithm | str | Mapping[str, Any] = "ppo", env: Any = "CartPole-v1", **settings: Any
 ) -> Run:
-    """Train one run. `env` is an id, class, factory or `Env`; `settings` are the top-level config keys."""
+    """Train one run. `env` is an id, class, factory or `Env`; `settings` are config keys."""
     experiment = Experiment.parse(_with_env({"algo": algo, "env": env} | settings))
     with Display(experiment.total_steps, quiet=not experiment.log.progress) as display:
         return start_run(experiment, display)
@@ -50,7 +50,7 @@ def train_many(
 
 
 def resume(run_dir: Folder, **changes: Any) -> Run:
-    """Continue a run. `changes` may raise `total_steps`, or give again what a folder cannot hold."""
+    """Continue a run. `changes` may raise `total_steps`, or give code again."""
     changes = _with_env(changes)
     experiment = resumed_experiment(RunFolder(run_dir), changes)
     with Display(experiment.total_steps, quiet=not experiment.log.progress) as display:
@@ -60,15 +60,15 @@ def resume(run_dir: Folder, **changes: Any) -> Run:
 def load(
     run_dir: Folder, which: Which = "last", *, team: str | None = None, **given_again: Any
 ) -> Policy:
-    """The last or the best policy. Give `algo` or `net` again if their classes cannot be imported."""
+    """The last or the best policy. Give `algo` or `net` again if they cannot be imported."""
     return load_policy(run_dir, which, team, _with_env(given_again))
 
 
 def evaluate(run_dir: Folder, episodes: int = 10, **options: Any) -> dict[str, Any]:
     """`return_mean`, `return_std`, `episodes` and `cut_off`; against an opponent also `seats`.
 
-    The options, here and in `play` and `record`: `which`, `team`, `deterministic`, `seed`, `opponent`,
-    and any setting to change or give again.
+    The options, here and in `play` and `record`: `which`, `team`, `deterministic`, `seed`,
+    `opponent`, and any setting to change or give again.
     """
     return _playback(run_dir, options).play(episodes)
 

@@ -101,9 +101,9 @@ class Experiment(Settings):
     env: Env = Env()
     net: Net = Net()
     normalize: Normalize = Normalize()
-    rewards: dict[str, Annotated[Extrinsic | RewardSignal, PlainSerializer(_dump)]] = {
-        "extrinsic": Extrinsic()
-    }
+    rewards: dict[str, Annotated[Extrinsic | RewardSignal, PlainSerializer(_dump)]] = Field(
+        default_factory=dict, validate_default=True
+    )
     cloning: Cloning | None = None
     self_play: SelfPlay | None = None
     total_steps: Size = 100_000

@@ -56,7 +56,7 @@ class Agent:
         self.burn_in = net.burn_in if net.memory else 0
 
     def init(self, seed: int, slots: int, team: str = "", algo: Algorithm | None = None) -> State:
-        """`algo` stands in for this agent's where numbers, such as the first temperature, differ."""
+        """`algo` stands in for this agent's own where numbers, such as `alpha`, differ."""
         nets_seed, signals_seed = (
             random_stream(seed, f"init{team}").integers(2**63, size=2).tolist()
         )

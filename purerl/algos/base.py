@@ -53,7 +53,8 @@ class Algorithm(Named, abc.ABC):
     ) -> tuple[State, Metrics]:
         """One gradient step.
 
-        `numbers` holds each number of the settings, and the reward streams' `gammas` and `strengths`.
+        `numbers` holds each number of the settings, and the reward streams' `gammas` and
+        `strengths`.
         """
 
     def numbers(self, progress: float) -> dict[str, float]:
@@ -77,7 +78,7 @@ class OnPolicy(Algorithm):
         """Targets, each `[time, slot, ...]`, that `update` will find in `batch.targets`."""
 
     def passes(self) -> tuple[int, int | None]:
-        """How many times to go through a rollout, and in minibatches of what size (`None`: whole)."""
+        """How often to go through a rollout, and in minibatches of what size (`None`: whole)."""
         return 1, None
 
 

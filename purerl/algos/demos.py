@@ -42,8 +42,8 @@ def as_transitions(spec: Spec, episodes: Sequence[Episode]) -> Batch:
     """All steps as one batch whose only leading axis is time."""
     if not episodes:
         raise PurerlError("The demonstrations hold no episode.")
-    batches = [_transitions(spec, episode) for episode in episodes]
-    return tree_map(lambda *parts: torch.from_numpy(np.concatenate(parts)), *batches)
+    columns = [_columns(spec, episode) for episode in episodes]
+    return Batch(**tree_map(lambda *parts: torch.from_numpy(np.concatenate(parts)), *columns))
 
 
 def sample_windows(demos: Batch, noise: Tensor, length: int, burn_in: int) -> Batch:
@@ -56,7 +56,7 @@ def sample_windows(demos: Batch, noise: Tensor, length: int, burn_in: int) -> Ba
     return batch._replace(valid=real & learning, burn_in=real & ~learning)
 
 
-def _transitions(spec: Spec, episode: Episode) -> Any:
+def _columns(spec: Spec, episode: Episode) -> dict[str, Any]:
     parts = [_checked(part, episode.actions, "action") for part in spec.parts]
     steps = len(parts[0])
     fields = [
@@ -79,19 +79,18 @@ def _transitions(spec: Spec, episode: Episode) -> Any:
             mask[: len(given)] = [spec.flatten_mask(row) for row in given]
     index = np.arange(steps)
     last = index == steps - 1
-    columns = Batch(
-        observation=tuple(field[:-1] for field in fields),
-        mask=None if mask is None else mask[:-1],
-        start=index == 0,
-        action=spec.encode_actions(parts),
-        reward=np.zeros(steps, np.float32),
-        terminated=last & episode.terminated,
-        truncated=last & (not episode.terminated),
-        next_observation=tuple(field[1:] for field in fields),
-        next_mask=None if mask is None else mask[1:],
-        valid=np.ones(steps, bool),
-    )
-    return columns
+    return {
+        "observation": tuple(field[:-1] for field in fields),
+        "mask": None if mask is None else mask[:-1],
+        "start": index == 0,
+        "action": spec.encode_actions(parts),
+        "reward": np.zeros(steps, np.float32),
+        "terminated": last & episode.terminated,
+        "truncated": last & (not episode.terminated),
+        "next_observation": tuple(field[1:] for field in fields),
+        "next_mask": None if mask is None else mask[1:],
+        "valid": np.ones(steps, bool),
+    }
 
 
 def _checked(leaf: Leaf, nested: Any, root: str) -> Any:

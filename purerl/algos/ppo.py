@@ -32,13 +32,13 @@ class PPO(ActorCritic):
     def policy_targets(
         self, nets: Networks, state: State, view: View, rollout: Batch
     ) -> dict[str, Tensor]:
-        """The weights have not changed since they acted, so one pass gives the old probabilities."""
+        """The weights that acted are still there, so one pass gives the old probabilities."""
         return {"log_prob": nets.policy(state.params, view).log_prob(rollout.action)}
 
     def policy_loss(
         self, log_prob: Tensor, advantage: Tensor, batch: Batch, numbers: Numbers
     ) -> tuple[Tensor, Metrics]:
-        """`-min(r * A, clip(r, 1 - eps, 1 + eps) * A)`, with `r` the new over the old probability."""
+        """`-min(r * A, clip(r, 1 - eps, 1 + eps) * A)`; `r` is new over old probability."""
         log_ratio = torch.where(batch.valid, log_prob - batch.target("log_prob"), 0.0)
         ratio, clip = log_ratio.exp(), numbers["clip"]
         surrogate = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)

@@ -185,7 +185,7 @@ class SAC(OffPolicy):
     def alpha_loss(
         self, params: Params, state: State, numbers: Numbers, surplus: Tensor
     ) -> tuple[Tensor, Metrics]:
-        """`log alpha * (entropy - target)`: a temperature falls while its part has entropy to spare."""
+        """`log alpha * (entropy - target)`: it falls while there is entropy to spare."""
         return (params["log_alpha"] * surplus).sum(), {}
 
     def target_entropies(self, policy: ActionDistribution, numbers: Numbers) -> Tensor:

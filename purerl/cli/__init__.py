@@ -65,7 +65,8 @@ def _use_run(command: str, options: dict[str, Any]) -> None:
     elif isinstance(result, dict):
         cut_off = f", {result['cut_off']} cut off" if result["cut_off"] else ""
         print(
-            f"return {result['return_mean']:.6g} ± {result['return_std']:.3g} over {result['episodes']} episodes{cut_off}"
+            f"return {result['return_mean']:.6g} ± {result['return_std']:.3g} over "
+            f"{result['episodes']} episodes{cut_off}"
         )
         for seat, counts in result.get("seats", {}).items():
             print(

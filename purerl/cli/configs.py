@@ -58,7 +58,10 @@ def explain(error: Exception, arguments: list[str]) -> str:
     """Hydra's error, with the fix. Its own advice for an unknown key is to add the key."""
     text = str(error)
     if "Could not find 'hydra/launcher/submitit" in text:
-        return "The submitit launcher is not installed. In purerl's checkout, run: pip install '.[slurm]'"
+        return (
+            "The submitit launcher is not installed. In purerl's checkout, run: pip install "
+            "'.[slurm]'"
+        )
     if missing := re.search(r"Could not find '(\w+)/(.*)'", text):
         group, option = missing.groups()
         recipes = [
@@ -79,11 +82,7 @@ def explain(error: Exception, arguments: list[str]) -> str:
 def _explain_key(key: str, arguments: list[str]) -> str:
     group, _, rest = key.partition(".")
     stream = rest.partition(".")[0]
-    if (
-        key.startswith("env.kwargs.")
-        or key in ("rewards", "self_play")
-        or key.startswith("self_play.teams.")
-    ):
+    if key.startswith(("env.kwargs.", "self_play.teams.")) or key in ("rewards", "self_play"):
         return f"{key} is not there by default. Add it with a plus sign: +{key}=..."
     if group == "self_play" and not any(each.startswith("+self_play=") for each in arguments):
         return f"{key} needs +self_play=default."
@@ -93,7 +92,10 @@ def _explain_key(key: str, arguments: list[str]) -> str:
         and not any(re.match(rf"\+rewards=.*{stream}", a) for a in arguments)
     ):
         return f"{key} needs +rewards={stream}."
-    known = _base_defaults() | {"self_play": defaults_of(SelfPlay), "experiment": None}
+    known: dict[str, Any] = _base_defaults() | {
+        "self_play": defaults_of(SelfPlay),
+        "experiment": None,
+    }
     known["rewards"] |= {name: defaults_of(kind) for name, kind in SIGNALS.items()}
     known["algo"] = {k: v for kind in ALGORITHMS.values() for k, v in defaults_of(kind).items()}
     keys = _dotted(known)
@@ -165,7 +167,7 @@ def _flag(arguments: list[str], *names: str) -> str | None:
 
 
 def _cleaned(path: Path, *, is_primary: bool) -> str:
-    """A user's file as Hydra needs it: no byte-order mark before its header, and on top of the defaults."""
+    """A user's file as Hydra needs it: with no byte-order mark, and on top of the defaults."""
     if not path.is_file():
         raise PurerlError(f"There is no config file {path}.")
     text = path.read_text("utf-8-sig")
@@ -187,7 +189,8 @@ def _cleaned(path: Path, *, is_primary: bool) -> str:
         defaults.append({"override /algo": name})
     if "_self_" not in defaults:
         defaults.insert(sum(not str(each).startswith("{'override") for each in defaults), "_self_")
-    return f"{header[0] if header else '# @package _global_'}\n{OmegaConf.to_yaml({'defaults': defaults} | data)}"
+    package = header[0] if header else "# @package _global_"
+    return f"{package}\n{OmegaConf.to_yaml({'defaults': defaults} | data)}"
 
 
 def _overlay(own: dict[str, str]) -> Path:

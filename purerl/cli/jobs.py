@@ -19,9 +19,8 @@ from purerl.training.run import Run, continue_run, start_run
 
 
 def experiment_of(config: DictConfig) -> Experiment:
-    data: Any = OmegaConf.to_container(
-        OmegaConf.masked_copy(config, [k for k in config if k != "hydra"]), resolve=True
-    )  # type: ignore[misc]
+    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    data: Any = OmegaConf.to_container(own, resolve=True)
     return Experiment.parse(data)
 
 
@@ -52,7 +51,8 @@ class Job:
         experiment, hydra = experiment_of(config), HydraConfig.get()
         self.started = True
         if self.command == "check":
-            return check(experiment)
+            check(experiment)
+            return None
         if self.display is None:
             with Display(0, 0) as self.display:
                 return self._run(config)
@@ -81,12 +81,13 @@ class Job:
             print(self.folder)
         if failed:
             raise PurerlError(
-                f"{len(failed)} of {len(self.runs)} trials failed. A traceback is in the trial's error.txt, "
+                f"{len(failed)} of {len(self.runs)} trials failed. A traceback is in the trial's "
+                "error.txt, "
                 "and the same command again retries them."
             )
 
     def _run_trial(self, experiment: Experiment, hydra: Any, display: Display) -> Run:
-        """One trial for another launcher, such as submitit's. A job that was pre-empted continues."""
+        """One trial for another launcher, such as submitit's. A pre-empted job continues."""
         sweep = Path(hydra.sweep.dir).absolute()
         label = ",".join(each for each in hydra.overrides.task if not each.startswith("run_dir="))
         folder = trial_folder(sweep, identity(experiment), label)

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import sys
+from pathlib import Path
 from unittest import mock
 
 from purerl.core.errors import PurerlError
@@ -35,8 +36,10 @@ def run_composed(command: str, arguments: list[str]) -> None:
         )
         default = f"sweeps/{hashlib.sha256(repr(words).encode()).hexdigest()[:10]}"
         OmegaConf.register_new_resolver(
-            "sweep_folder", lambda given: os.path.expanduser(str(given or default)), replace=True
-        )  # noqa: PTH111
+            "sweep_folder",
+            lambda given: str(Path(str(given or default)).expanduser()),
+            replace=True,
+        )
         job = Job(command, display)
         try:
             folder, arguments = prepare(arguments)

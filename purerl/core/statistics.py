@@ -26,7 +26,7 @@ def masked_variance(values: Tensor, valid: Tensor) -> Tensor:
 
 
 def standardize(values: Tensor, valid: Tensor) -> Tensor:
-    """Zero mean and unit sample deviation. A lone value keeps its size, or it would teach nothing."""
+    """Zero mean and unit sample deviation. A lone value stays, or it would teach nothing."""
     count = valid.sum()
     deviation = (masked_variance(values, valid) * count / (count - 1).clamp(min=1)).sqrt()
     return torch.where(

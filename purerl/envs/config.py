@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import PlainSerializer, field_validator
+from pydantic import Field, PlainSerializer, field_validator
 
 from purerl.core.names import name_of
 from purerl.core.settings import Code, Count, Settings, Size
@@ -27,13 +27,13 @@ Arguments = Annotated[dict[str, Any], PlainSerializer(_plain)]
 class Wrapper(Settings):
     name: Code
     """`module:Name`, or just the name of one of `gymnasium.wrappers`."""
-    kwargs: Arguments = {}
+    kwargs: Arguments = Field(default_factory=dict)
 
 
 class Env(Settings):
     id: Annotated[Any, PlainSerializer(name_of)] = "CartPole-v1"
-    """A registered id, `module:Id-v0`, `module:Name`, or from Python a class, factory or instance."""
-    kwargs: Arguments = {}
+    """An id, `module:Id-v0`, `module:Name`, or from Python a class, factory or instance."""
+    kwargs: Arguments = Field(default_factory=dict)
     wrappers: tuple[Wrapper, ...] = ()
     num_envs: Size = 8
     workers: Count = 0

@@ -60,7 +60,7 @@ class TurnBasedGame(Game):
         return self._next_turn(dict(self.env.rewards))
 
     def _next_turn(self, rewards: dict[Any, float]) -> Turn:
-        """Let finished agents leave, each seeing its last observation, until a live one is to move."""
+        """Let finished agents take their last look and leave, until a live one is to move."""
         turn = Turn({}, {}, rewards)
         while self.env.agents:
             observation, _, terminated, truncated, info = self.env.last()
@@ -86,7 +86,7 @@ def as_game(env: Any) -> Game:
 def two_teams(
     agents: Sequence[Any], given: Mapping[str, Sequence[str]] | None
 ) -> dict[str, list[Any]]:
-    """The two sides of a game: as given, or its two agents, or by name, as in `red_0` and `blue_0`."""
+    """A game's sides: as given, or its two agents, or by name, as in `red_0` and `blue_0`."""
     teams: dict[str, list[Any]] = {}
     if given:
         teams = {
@@ -103,7 +103,8 @@ def two_teams(
         or sorted(map(str, seated)) != sorted(map(str, agents))
     ):
         raise PurerlError(
-            f"Self-play needs each of the agents {', '.join(map(str, agents))} in one of two teams. "
+            f"Self-play needs each of the agents {', '.join(map(str, agents))} in one of two "
+            "teams. "
             "Name them, as in '+self_play.teams={red:[a,b],blue:[c,d]}'."
         )
     return teams

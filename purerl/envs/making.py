@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import sys
 from typing import Any
 
 import gymnasium
@@ -14,6 +13,11 @@ from purerl.envs.config import Env
 from purerl.envs.games import is_game
 
 EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
+# By name, as PettingZoo need not be installed and a worker process should not import torch.
+TENSOR_KIND = "purerl.envs.tensor:TensorEnv"
+GAME_KINDS = {"pettingzoo.utils.env:AECEnv", "pettingzoo.utils.env:ParallelEnv"}
+ENVIRONMENT_KINDS = {name_of(gymnasium.Env), name_of(VectorEnv), TENSOR_KIND, *GAME_KINDS}
+WRAPPER_KINDS = {name_of(gymnasium.Wrapper), name_of(VectorWrapper), *GAME_KINDS}
 
 
 def is_instance(identity: Any) -> bool:
@@ -30,25 +34,22 @@ def is_registered(identity: Any) -> bool:
     module, _, name = identity.rpartition(":")
     if not module:
         return True
-    return not hasattr(import_module(module), name.partition(".")[0]) and (
-        name in gymnasium.registry
-        or not name.replace(".", "").replace("<", "").replace(">", "").isidentifier()
-    )
+    # An id such as `Maze-v0` could not be an attribute's name.
+    is_attribute = hasattr(import_module(module), name.partition(".")[0])
+    return not is_attribute and (name in gymnasium.registry or bool(re.search(r"[-/]", name)))
 
 
 def make(config: Env, **extra: Any) -> Any:
-    """One environment of any kind, with its wrappers. `extra` is more arguments, like `render_mode`."""
+    """One environment, with its wrappers. `extra` is more arguments, like `render_mode`."""
     arguments = config.kwargs | extra
-    if is_instance(config.id):
+    if is_instance(config.id) or _is_subclass(type(config.id), {TENSOR_KIND}):
         env = config.id
     elif is_registered(config.id):
         env = _make_registered(config.id.rpartition(":")[2], arguments)
     else:
         env = _call(find(config.id), (), arguments)
-    if "purerl.envs.tensor" in sys.modules and isinstance(
-        env, (tensor := sys.modules["purerl.envs.tensor"]).TensorEnv
-    ):
-        env = tensor.AsGymnasium(env)
+    if _is_subclass(type(env), {TENSOR_KIND}):
+        env = find("purerl.envs.tensor:AsGymnasium")(env)
     for wrapper in config.wrappers:
         env = _call(find_wrapper(wrapper.name), (env,), wrapper.kwargs)
     return env
@@ -64,40 +65,29 @@ def find_wrapper(name: Any) -> Any:
 
 
 def require_plain_names(config: Env, given_again: set[str]) -> None:
-    """For settings read from a run folder: allow only registered ids and subclasses of the right kind."""
-    from purerl.envs.tensor import TensorEnv
-
-    def is_subclass(found: Any, *kinds: type) -> bool:
-        # By name, since PettingZoo need not be installed.
-        games = ("pettingzoo.utils.env:AECEnv", "pettingzoo.utils.env:ParallelEnv")
-        return isinstance(found, type) and (
-            issubclass(found, kinds) or any(name_of(b) in games for b in found.__mro__)
-        )
-
-    named = {
-        "id": lambda: (
-            "<" not in config.id
-            and (
-                is_registered(config.id)
-                or is_subclass(find(config.id), gymnasium.Env, VectorEnv, TensorEnv)
-            )
-        ),
-        "wrappers": lambda: all(
-            is_subclass(find_wrapper(w.name), gymnasium.Wrapper, VectorWrapper)
-            for w in config.wrappers
-        ),
-    }
-    for key, is_plain in named.items():
-        if key not in given_again and not is_plain():
-            value = config.model_dump()[key]
-            raise PurerlError(
-                f"The run's env.{key} is {value}, which is neither a registered id nor a class of the "
-                f"right kind, so it is not called. If you trust it, give it again: env.{key}=..."
-            )
+    """For settings from a run folder: allow only ids and subclasses of the right kind."""
+    if "id" not in given_again and not _is_plain_environment(config.id):
+        raise _untrusted("id", config.id)
+    for wrapper in () if "wrappers" in given_again else config.wrappers:
+        if not _is_subclass(find_wrapper(wrapper.name), WRAPPER_KINDS):
+            raise _untrusted("wrappers", wrapper.name)
     if "<python " in repr([config.kwargs, config.wrappers]):
-        raise PurerlError(
-            "The run's environment took Python objects as arguments. Give `env` again from Python."
-        )
+        raise PurerlError("The environment took Python objects. Give `env` again from Python.")
+
+
+def _is_plain_environment(name: str) -> bool:
+    return "<" not in name and (is_registered(name) or _is_subclass(find(name), ENVIRONMENT_KINDS))
+
+
+def _is_subclass(found: Any, kinds: set[str]) -> bool:
+    return isinstance(found, type) and any(name_of(base) in kinds for base in found.__mro__)
+
+
+def _untrusted(key: str, name: Any) -> PurerlError:
+    return PurerlError(
+        f"The run's env.{key} is {name}, which is neither a registered id nor a class of the right "
+        f"kind, so it is not called. If you trust it, give it again: env.{key}=..."
+    )
 
 
 def _call(build: Any, positional: tuple[Any, ...], arguments: dict[str, Any]) -> Any:

@@ -91,7 +91,7 @@ class Matches(Source):
         return results
 
     def state_dict(self) -> Any:
-        """PettingZoo's own games can be played again from their seeds. No other is sent old moves."""
+        """PettingZoo's own games can be played again. No other is ever sent old moves."""
         if not type(self.matches[0].game.env.unwrapped).__module__.startswith("pettingzoo."):
             return None
         return [{"seed": m.seed, "played": m.played, "moves": m.moves} for m in self.matches]

@@ -68,7 +68,8 @@ class Task:
                 self.teams = {SOLE_TEAM: Team(self._single_spec(env))}
         if config.workers and (self.kind != "single" or self.borrowed):
             raise PurerlError(
-                "env.workers serves Gymnasium environments given by id, class or factory. Set it to 0."
+                "env.workers serves Gymnasium environments given by id, class or factory. Set "
+                "it to 0."
             )
         self.metadata: Mapping[str, Any] = getattr(env, "metadata", {})
         module = type(env.unwrapped).__module__
@@ -107,7 +108,8 @@ class Task:
         envs = [build() for _ in copies]
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise PurerlError(
-                f"{name_of(self.config.id)} returns the same environment each time. Make a new one in it."
+                f"{name_of(self.config.id)} returns the same environment each time. Make a new "
+                "one in it."
             )
         return Copies(envs, own.spec, board, outcomes)
 
@@ -127,7 +129,8 @@ class Task:
                 return twin
         if config.backend == "tensor":
             raise PurerlError(
-                f"env.backend=tensor needs a TensorEnv or one of {', '.join(TWINS)}, with no wrappers, "
+                f"env.backend=tensor needs a TensorEnv or one of {', '.join(TWINS)}, with no "
+                "wrappers, "
                 "workers or (for those ids) kwargs. Use env.backend=gymnasium."
             )
         return None

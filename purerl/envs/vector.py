@@ -23,7 +23,8 @@ class Vector(Source):
         self._resetting = np.zeros(env.num_envs, bool)
         inner = env.unwrapped
         if self.mode is AutoresetMode.SAME_STEP and isinstance(inner, SyncVectorEnv):
-            # It resets before it copies the final observation, which an environment may then overwrite.
+            # It resets before it copies the final observation, which an environment may then
+            # overwrite.
             inner.envs = [TransformObservation(each, copy.deepcopy, None) for each in inner.envs]
 
     def reset(self, seed: int) -> None:
@@ -97,9 +98,9 @@ class Vector(Source):
         else:
             rows = (observation if self.spec.mask_source == "observation" else info).get(MASK_KEY)
         if rows is None:
-            return np.ones_like(self.board.mask)
+            return np.ones(self.board.mask.shape, bool)
         if isinstance(rows, tuple) and self.spec.mask_source == "observation":
-            return np.concatenate(rows, axis=1)
+            return np.hstack(rows)
         everything = np.ones(self.spec.choices, bool)
         return np.stack(
             [everything if row is None else self.spec.flatten_mask(row) for row in rows]

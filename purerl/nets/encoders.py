@@ -32,7 +32,7 @@ class Residual(nn.Sequential):
         super().__init__(nn.ReLU(), first, nn.ReLU(), second)
 
     def forward(self, image: Tensor) -> Tensor:
-        return image + super().forward(image)  # type: ignore[no-any-return]
+        return image + super().forward(image)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def cnn_kind(image: Input, chosen: str) -> str:

@@ -47,7 +47,7 @@ class Inputs:
         return tuple(Moments.empty(e.field.shape) if e.normalizable else None for e in self.each)
 
     def scaled(self, observation: Observation, moments: tuple[Moments | None, ...]) -> Observation:
-        """In the declared shapes: categories counted from 0, pixels in 0..1, the rest normalised."""
+        """In the declared shapes: categories from 0, pixels in 0..1, the rest normalised."""
         scaled = []
         for each, value, own in zip(self.each, observation, moments, strict=True):
             if each.categorical:

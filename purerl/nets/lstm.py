@@ -42,7 +42,7 @@ class LSTM(nn.Module):
         keep, advance = (
             (flag[..., None]).to(drive.dtype) for flag in (~history.start, history.advance)
         )
-        return Unroll.apply(drive, self.from_hidden, memory, keep, advance)  # type: ignore[no-any-return]
+        return Unroll.apply(drive, self.from_hidden, memory, keep, advance)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _gates(total: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -53,7 +53,7 @@ def _gates(total: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 def step(drive: Tensor, weight: Tensor, memory: Tensor) -> Tensor:
-    """drive: `[..., 4H]`, the input's share of the gates; weight: `[H, 4H]`; memory: `[..., 2H]`."""
+    """drive, the input's share of the gates: `[..., 4H]`; weight: `[H, 4H]`."""
     hidden, cell = memory.split_with_sizes((weight.shape[-2],) * 2, -1)
     write, forget, read, candidate = _gates(drive + hidden @ weight)
     cell = torch.addcmul(forget * cell, write, candidate)

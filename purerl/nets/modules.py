@@ -13,7 +13,7 @@ Weights = dict[str, Tensor]
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Modules built in here draw their first weights from `seed`, not from the caller's generator."""
+    """Modules built in here draw their weights from `seed`, not from the caller's generator."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
@@ -31,5 +31,5 @@ def weights_of(module: nn.Module) -> tuple[Weights, Weights]:
 def apply(
     module: nn.Module, trained: Weights, frozen: Weights, *arguments: Any, tied: bool = True
 ) -> Any:
-    """Call a module with the given weights. Looking for `tied` ones takes longer than a small call."""
+    """Call a module with the given weights. Looking for `tied` ones is slow."""
     return functional_call(module, {**trained, **frozen}, arguments, tie_weights=tied)

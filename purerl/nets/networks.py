@@ -152,7 +152,8 @@ class Networks:
         output = self._each_critic(params, view, continuous, 0)
         if choices is None:
             return output
-        return (output.unflatten(-1, (self.streams, -1)) * choices[..., None, :]).sum(-1)
+        by_stream = output.reshape(*output.shape[:-1], self.streams, -1)
+        return (by_stream * choices[..., None, :]).sum(-1)
 
     def _each_critic(self, params: Params, view: View, action: Tensor | None, which: int) -> Tensor:
         """The stacked critics' outputs (0) or memories (1)."""

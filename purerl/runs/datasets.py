@@ -51,7 +51,8 @@ def require_free_name(dataset_id: str) -> None:
         ) from None
     if minari.storage.get_dataset_path(dataset_id).exists():
         raise PurerlError(
-            f"The dataset {dataset_id} exists. Choose another id, or run: minari delete {dataset_id}"
+            f"The dataset {dataset_id} exists. Choose another id, or run: minari delete "
+            f"{dataset_id}"
         )
 
 

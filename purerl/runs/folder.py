@@ -51,7 +51,7 @@ class RunFolder:
         return self.config_file.is_file()
 
     def is_used(self) -> bool:
-        """Whether a new run here would lose something. One that failed before it began has nothing."""
+        """Whether a new run would lose something. One that failed at its start has nothing."""
         if self.checkpoints.exists() or self.read_metrics():
             return True
         return self.exists() and self.read_summary().get("status") != "failed"

@@ -23,7 +23,7 @@ from purerl.runs.reading import read_experiment
 
 
 class Policy:
-    """Its memory is one float32 vector: pass `None` at an episode's start, then what `act` returned."""
+    """Memory is one vector: pass `None` at an episode's start, then what `act` returned."""
 
     def __init__(self, agent: Agent, state: State, numbers: Mapping[str, float]) -> None:
         self.agent, self.spec = agent, agent.spec
@@ -85,7 +85,8 @@ class Policy:
                 value = None
             if value is None or value.shape != field.shape:
                 raise PurerlError(
-                    f"{field.name('observation')} must have shape {field.shape}. Give one observation, "
+                    f"{field.name('observation')} must have shape {field.shape}. Give one "
+                    "observation, "
                     "as the environment returns it."
                 )
             fields.append(torch.from_numpy(value[None]))

@@ -23,7 +23,7 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 def read_experiment(
     folder: RunFolder, changes: Mapping[str, Any], *, with_env: bool = False
 ) -> Experiment:
-    """`changes` come from the caller, and so are trusted. Only `with_env` may its environment be made."""
+    """`changes` are the caller's, and so trusted. Only `with_env` may its environment be made."""
     saved, changes = folder.read_config(), _as_given(changes)
     _refuse_modules_inside(folder.path, saved, changes)
     experiment = Experiment.parse(merged(saved, changes) | {"run_dir": str(folder.path)})
@@ -33,7 +33,7 @@ def read_experiment(
 
 
 def _as_given(changes: Any) -> Any:
-    """Settings objects as just the fields that the caller set, so that the rest stay as they were saved."""
+    """Settings objects as just the fields that were set, so that the rest stay as saved."""
     if isinstance(changes, Settings):
         name = {"name": type(changes)} if isinstance(changes, Named) else {}
         return name | {key: getattr(changes, key) for key in changes.model_fields_set}

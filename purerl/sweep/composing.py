@@ -5,7 +5,7 @@ from typing import Any
 
 
 def compose_once(loader: Any) -> Callable[[Any, list[str]], Any]:
-    """Sweepers compose each trial to check it, and launchers compose it again. Make the second free."""
+    """Sweepers compose each trial to check it, and launchers again. Make the second free."""
     compose, known = loader.load_sweep_config, {}
 
     def remembering(master_config: Any, sweep_overrides: list[str]) -> Any:

@@ -22,7 +22,7 @@ POLL_SECONDS = 0.1
 
 
 def run_sweep(experiments: Sequence[Experiment], sweep: Path, display: Display) -> list[Run]:
-    """Skip finished trials, continue unfinished ones and retry failed ones. One run per experiment."""
+    """Skip finished trials, continue unfinished ones and retry failed ones."""
     ordered = plan_trials(experiments, sweep)
     trials = list(dict.fromkeys(ordered))
     display.expect(
@@ -90,7 +90,7 @@ class Pool:
         return alive
 
     def _recover(self, worker: Worker) -> None:
-        """Fail the member that killed the process, and let its fellows go on from their checkpoints."""
+        """Fail the member that killed the process. Its fellows go on from their checkpoints."""
         table, seat = worker.table, worker.busy[0]
         unfinished = [trial for trial in table.trials if trial.status == "interrupted"]
         if seat == NOBODY and len(unfinished) > 1:  # Alone, each shows whether it was the cause.

@@ -55,7 +55,7 @@ class Table:
 
 
 def seat_trials(trials: Sequence[Trial], cores: int) -> list[Table]:
-    """Interrupted trials keep their seats, as a population's size changes rounding. The rest get new ones."""
+    """Interrupted trials keep their seats, as a population's size changes rounding."""
     kept: dict[tuple[str, str], Table] = {}
     groups: dict[str, list[Trial]] = defaultdict(list)
     for trial in trials:

@@ -64,19 +64,14 @@ class Worker:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         listener = RemoteListener(pipe)
         with contextlib.ExitStack() as claims:
-            seats: list[Seat] = []
-            for trial in self.table.seats:
+            seats: list[Seat] = [None] * len(self.table.seats)
+            for index, trial in enumerate(self.table.seats):
                 try:
-                    seats.append(
-                        trial
-                        and (
-                            claims.enter_context(trial.folder.claimed())
-                            or (trial.plan, trial.folder)
-                        )
-                    )
+                    if trial:
+                        claims.enter_context(trial.folder.claimed())
+                        seats[index] = trial.plan, trial.folder
                 except PurerlError as error:
                     listener.note(str(error))
-                    seats.append(None)
             if any(seats):
                 Population(seats, listener, self.table.threads, self.busy).train(
                     StopRequest([signal.SIGTERM])

@@ -42,7 +42,8 @@ def check(experiment: Experiment) -> None:
     plan = Plan(experiment)
     plan.require_usable_origin()
     print(
-        f"ok       memory: about {gigabytes(plan.sizes.total)} needed, of {gigabytes(usable_memory())}"
+        f"ok       memory: about {gigabytes(plan.sizes.total)} needed, of "
+        f"{gigabytes(usable_memory())}"
     )
     faults = [
         fault
@@ -122,15 +123,18 @@ def _environment_faults(task: Task, team: str, max_steps: int) -> list[str]:
                 break
     if not ended and step >= max_steps:
         faults["endless"] = (
-            f"No episode ended in {step:,} steps. Truncate episodes, for example with the TimeLimit wrapper."
+            f"No episode ended in {step:,} steps. Truncate episodes, for example with the "
+            "TimeLimit wrapper."
         )
     elif not ended:
         print(
-            f"note     no episode ended in the {step:,} steps that there was time for; they may be endless"
+            f"note     no episode ended in the {step:,} steps that there was time for; they may "
+            "be endless"
         )
     if _trace(task, team) != _trace(task, team):
         faults["seed"] = (
-            "The seed is ignored: the same seed and actions gave different episodes. Call super().reset(seed=seed), and draw from self.np_random."
+            "The seed is ignored: the same seed and actions gave different episodes. Call "
+            "super().reset(seed=seed), and draw from self.np_random."
         )
     return list(faults.values())
 
@@ -184,7 +188,8 @@ def _rehearse(plan: Plan, folder: Path) -> None:
     duration = timedelta(seconds=round(experiment.total_steps / speed))
     mode = "compiled" if first["compiled"] else "eager"
     print(
-        f"ok       training ({mode}): {speed:,.0f} steps/s, so {experiment.total_steps:,} steps take about {duration}"
+        f"ok       training ({mode}): {speed:,.0f} steps/s, so {experiment.total_steps:,} steps "
+        f"take about {duration}"
     )
 
     longer = short.model_copy(

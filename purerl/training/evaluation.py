@@ -22,7 +22,7 @@ from purerl.training.lockstep import select
 
 MOST_COPIES = 32
 Watcher = Callable[[Source, Board, Array], None]
-"""Called after each tick with the source, the board as it was acted on, and which slots still count."""
+"""Called after each tick with the source, the board that was acted on, and the live slots."""
 
 
 @dataclass

@@ -94,7 +94,8 @@ class Journal:
                 and not member.numbers(member.team)["lr"]
             ):
                 self.listener.note(
-                    "The learning rate's schedule has already reached zero, and stays there. To train on, "
+                    "The learning rate's schedule has already reached zero, and stays there. To "
+                    "train on, "
                     f"start a new run with init_from={self.name}."
                 )
             self._evaluated, self._logged_steps = saved["evaluated"], saved["logged_steps"]
@@ -224,7 +225,8 @@ class Journal:
         score = float(np.mean(returns))
         if not np.isfinite(score):
             raise PurerlError(
-                f"The environment returned a NaN or infinite reward in the evaluation at step {member.env_steps}."
+                "The environment returned a NaN or infinite reward in the evaluation at step "
+                f"{member.env_steps}."
             )
         self._evaluated = member.env_steps, score
         if score >= self._best:

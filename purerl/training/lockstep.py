@@ -1,7 +1,7 @@
 """A population's tensors, which have a first axis of members, and the kernels that step them.
 
-A procedure is written for one member. It gets pytrees of that member's tensors, calls pure functions,
-and ends by writing their results back.
+A procedure is written for one member. It gets pytrees of that member's tensors, calls pure
+functions, and ends by writing their results back.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from purerl.training.compiler import Kernel
 
 
 class Mirror(Generic[Tree]):
-    """One tree as NumPy arrays on the host and as tensors on the device. On a CPU they share memory."""
+    """One tree as arrays on the host and as tensors on the device. On a CPU they share memory."""
 
     def __init__(self, template: Tree, members: int, device: torch.device) -> None:
         self.host: Tree = tree_map(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from purerl.algos.base import OnPolicy
 from purerl.core.errors import PurerlError
 from purerl.envs.source import require_legal_actions
 from purerl.runs.folder import RunFolder
@@ -16,6 +17,8 @@ from purerl.training.journal import Journal, versions
 from purerl.training.learner import Learner
 from purerl.training.lockstep import Lockstep
 from purerl.training.member import Member
+from purerl.training.off_policy import OffPolicyLearner
+from purerl.training.on_policy import OnPolicyLearner
 from purerl.training.plan import Plan
 from purerl.training.progress import Listener
 from purerl.training.signals import StopRequest
@@ -57,7 +60,7 @@ class Population:
             for journal in self.journals.values():
                 stack.callback(journal.close)
                 journal.open()
-            stack.callback(lambda: [member.close() for member in self.live.values()])
+            stack.callback(self._close_members)
             try:
                 self.start()
                 with stop, reusing_memory():
@@ -66,6 +69,10 @@ class Population:
                 for journal in self.journals.values():
                     if not journal.ended:
                         journal.fail(error)
+
+    def _close_members(self) -> None:
+        for member in self.live.values():
+            member.close()
 
     def _loop(self, stop: StopRequest) -> None:
         deadline = {
@@ -132,7 +139,7 @@ class Population:
                 self._fail(seat, member.divergence(metric))
 
     def _each(self, action: Callable[[Member], None], team: str | None = None) -> bool:
-        """Do something for each live member, or each whose `team` is learning. Returns whether any is left."""
+        """Act on each live member, or each whose `team` is learning. Returns whether any lives."""
         for seat, member in [*self.live.items()]:
             if team is None or member.team == team:
                 self.busy[0] = seat
@@ -156,8 +163,9 @@ class Population:
             filter(None, (agent.nets.vmap_obstacle for agent in plan.agents.values())), None
         )
         lockstep = Lockstep(self.size, torch.device(experiment.device), vmap=obstacle is None)
-        self.learners = {
-            team: Learner.of(agent)(
+        kind = OnPolicyLearner if isinstance(experiment.algo, OnPolicy) else OffPolicyLearner
+        self.learners: dict[str, Learner] = {
+            team: kind(
                 lockstep,
                 agent,
                 plan.slots[team],

@@ -1,4 +1,4 @@
-"""One run inside a population: its own environments, random streams and counters, and their checkpoint."""
+"""One run inside a population: its environments, random streams and counters."""
 
 from pathlib import Path
 from typing import Any
@@ -85,7 +85,8 @@ class Member:
 
     def after_rollout(self) -> None:
         learner, source = self.learners[self.team], self.source
-        spec, rollout = learner.agent.spec, learner.collector.rollouts[self.seat]
+        spec = learner.agent.spec
+        rollout: Any = learner.collector.rollouts[self.seat]
         require_finite(spec, rollout, self.env_steps)
         if source is None and rollout.mask is not None:
             for t, mask in enumerate(rollout.mask):
@@ -102,7 +103,7 @@ class Member:
                 self.sides[self.team].rate(self._opponent(self.team), results)
 
     def take_metrics(self) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         for team, learner in self.learners.items():
             own = self.episodes[team].take_metrics() | learner.take_metrics(self.seat)
             own["train/lr"] = self.numbers(team)["lr"]
@@ -121,7 +122,8 @@ class Member:
 
     def divergence(self, what: str) -> PurerlError:
         return PurerlError(
-            f"Training diverged at step {self.env_steps}: NaN or infinity in {what}. Try a lower algo.lr, "
+            f"Training diverged at step {self.env_steps}: NaN or infinity in {what}. Try a lower "
+            "algo.lr, "
             "or normalize.observations=true and normalize.rewards=true."
         )
 
@@ -134,7 +136,7 @@ class Member:
         return {"env_steps": self.env_steps, "teams": teams, "numbers": self.numbers(self.team)}
 
     def save(self, checkpoints: Checkpoints) -> dict[str, Any]:
-        """All that the run needs to go on exactly. Replay goes to chunks, which the result names."""
+        """All that the run needs to go on exactly. Replay goes to chunks, which this names."""
         data = self.policies_as_data()
         for index, (team, learner) in enumerate(self.learners.items()):
             data["teams"][team] |= {

@@ -25,7 +25,7 @@ WORK_PER_THREAD = 10_000_000
 
 def task_of(experiment: Experiment) -> Task:
     play = experiment.self_play
-    return Task(experiment.env, self_play=play is not None, teams=play and play.teams)
+    return Task(experiment.env, self_play=play is not None, teams=play.teams if play else None)
 
 
 class Plan:
@@ -58,7 +58,8 @@ class Plan:
     def first_state(self, team: str) -> State:
         """Fresh from the seed, with the weights and normalisers of `init_from` if that is set."""
         experiment, agent = self.experiment, self.agents[team]
-        # Numbers such as the first temperature are this trial's own, even where the agent is shared.
+        # Numbers such as the first temperature are this trial's own, even where the agent is
+        # shared.
         state = agent.init(experiment.seed, self.slots[team], team, experiment.algo)
         if experiment.init_from:
             path = Checkpoints(RunFolder(experiment.init_from)).choose("last")
@@ -67,7 +68,9 @@ class Plan:
                 raise PurerlError(
                     f"init_from={experiment.init_from} does not fit: its {difference}."
                 )
-            inherited = policy_part(state)._replace(target=state.target, updates=None)
+            inherited = policy_part(state)._replace(
+                target=state.target, updates=state.updates.clone()
+            )
             if (
                 any(name.startswith("tracked/observations") for name in saved["state"])
                 > experiment.normalize.observations
@@ -103,7 +106,8 @@ class Plan:
         ]
         if self.task.tensor_env and self.experiment.env.backend == "auto":
             notes.append(
-                f"Training on {name_of(self.experiment.env.id)} as a tensor environment (env.backend=gymnasium turns that off)."
+                f"Training on {name_of(self.experiment.env.id)} as a tensor environment "
+                "(env.backend=gymnasium turns that off)."
             )
         return notes
 
@@ -136,5 +140,6 @@ def _require_usable_settings(experiment: Experiment) -> None:
         and (torch.device(experiment.device).index or 0) >= torch.cuda.device_count()
     ):
         raise PurerlError(
-            f"device={experiment.device}, but torch sees {torch.cuda.device_count()} GPUs. Use device=cpu."
+            f"device={experiment.device}, but torch sees {torch.cuda.device_count()} GPUs. Use "
+            "device=cpu."
         )

@@ -86,7 +86,7 @@ class Replay:
         return bool(self.last_steps.max() >= self.oldest)
 
     def sample(self, generator: np.random.Generator, batch: Batch, burn_in: int = 0) -> None:
-        """Fill a `[time, sequence]` batch of arrays with windows that end at uniformly drawn steps."""
+        """Fill a `[time, sequence]` batch with windows that end at uniformly drawn steps."""
         out: Any = batch
         time, sequences = out.valid.shape
         rows = np.empty((time, sequences), np.int64)
@@ -114,7 +114,7 @@ class Replay:
             out.burn_in[:burn_in], out.valid[:burn_in] = real[:burn_in], False
 
     def save(self, folder: Path, prefix: str) -> dict[str, Any]:
-        """Write the rows that changed since the last save as new chunks, and return the rest of the state."""
+        """Write the rows that changed since the last save as chunks, and return the rest."""
         step = max(1, CHUNK_BYTES // row_bytes(self.spec))
         chunks = [chunk for chunk in self.chunks if chunk[1] > self.oldest]
         for first in range(max(self._unsaved_from, self.oldest), self.written, step):

@@ -21,7 +21,7 @@ from purerl.training.lockstep import Lockstep, assign, read_row, select, write_r
 class Decisions(NamedTuple):
     """The half of a rollout that is known on acting: `[time, slot, ...]`."""
 
-    observation: Observation
+    observation: tuple[Any, ...]
     mask: Any
     start: Any
     action: Any
@@ -52,7 +52,7 @@ def as_batch(decisions: Decisions, outcomes: Outcomes) -> Batch:
 
 
 class Collector:
-    """With a tensor environment the kernel steps that too. Otherwise a `Source` does, between ticks."""
+    """The kernel also steps a tensor environment. A `Source` steps any other, between ticks."""
 
     def __init__(
         self,

@@ -32,7 +32,7 @@ class Run:
 
     @property
     def score(self) -> float:
-        """The final policy's evaluation, or else its latest training return; NaN for a failed run."""
+        """The final evaluation, or else the latest training return; NaN for a failed run."""
         scores = (
             []
             if self.summary["status"] == "failed"
@@ -65,7 +65,8 @@ def start_run(experiment: Experiment, listener: Listener) -> Run:
     with folder.claimed():
         if folder.is_used():
             raise PurerlError(
-                f"{folder.path} already holds a run. Choose another run_dir, or continue it with: {resume_command(folder)}"
+                f"{folder.path} already holds a run. Choose another run_dir, or continue it "
+                f"with: {resume_command(folder)}"
             )
         folder.summary_file.unlink(missing_ok=True)
         return train_alone(plan, folder, listener)
@@ -85,7 +86,8 @@ def resumed_experiment(folder: RunFolder, changes: Mapping[str, Any]) -> Experim
         key.replace("/", ".") for key in before | after if before.get(key) != after.get(key)
     ]:
         raise PurerlError(
-            f"A resumed run keeps its {', '.join(changed)}. To change that, start a new run with init_from={folder.path}."
+            f"A resumed run keeps its {', '.join(changed)}. To change that, start a new run with "
+            f"init_from={folder.path}."
         )
     summary = folder.read_summary()
     if "total_steps" in changes and experiment.total_steps < min(
@@ -98,7 +100,7 @@ def resumed_experiment(folder: RunFolder, changes: Mapping[str, Any]) -> Experim
 
 
 def continue_run(experiment: Experiment, changes: Mapping[str, Any], listener: Listener) -> Run:
-    """Threads and compile mode change rounding, so they stay as they were unless `changes` names them."""
+    """Threads and compile mode change rounding, so they stay unless `changes` names them."""
     folder = RunFolder(experiment.run_dir or "")
     with folder.claimed():
         summary = folder.read_summary()
@@ -132,7 +134,8 @@ def train_alone(
     finally:
         if journal.summary["status"] == "interrupted":
             listener.note(
-                f"Stopped at step {journal.summary['env_steps']:,}. Continue with: {resume_command(folder)}"
+                f"Stopped at step {journal.summary['env_steps']:,}. Continue with: "
+                f"{resume_command(folder)}"
             )
     if journal.error:
         raise journal.error

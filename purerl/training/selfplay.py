@@ -30,7 +30,7 @@ class Snapshot:
 
 
 class Side:
-    """One member's team: its rating, its pool of snapshots, and the player that acts for one of them."""
+    """One member's team: its rating, its snapshots, and the player that acts for one of them."""
 
     def __init__(
         self, settings: SelfPlay, learner: Learner, seat: int, generator: np.random.Generator
@@ -78,7 +78,7 @@ class Side:
             fill_from(self.weights, self.pool[self.playing].weights, "a snapshot")
 
     def rate(self, other: "Side", results: list[Result]) -> None:
-        """Move both ratings after games that this side played against `other`'s present opponent."""
+        """Move both ratings after this side's games against whoever plays for `other`."""
         opponent = other if other.playing == LATEST else other.pool[other.playing]
         for result in results if opponent is not self else ():
             change = self.settings.elo_k * (

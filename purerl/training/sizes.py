@@ -59,14 +59,17 @@ class Sizes:
         key = max(self.needs, key=lambda name: self.needs[name])
         share = 0.9 * max(0.05 * room, room - (self.total - self.needs[key])) / self.needs[key]
         algo, net = self.experiment.algo, self.experiment.net
+        replay, widest = getattr(algo, "replay_size", 0), max((*(net.hidden or ()), net.memory))
+        copies = _rounded(self.task.copies * share)
         advice = {
-            "algo.replay_size": f"algo.replay_size={_rounded(getattr(algo, 'replay_size', 0) * share)}",
-            "env.num_envs": f"env.num_envs={_rounded(self.task.copies * share)} or a smaller algo.rollout_steps",
-            "net.hidden": f"widths of {_rounded(max((*(net.hidden or ()), net.memory)) * math.sqrt(share))} or less",
+            "algo.replay_size": f"algo.replay_size={_rounded(replay * share)}",
+            "env.num_envs": f"env.num_envs={copies} or a smaller algo.rollout_steps",
+            "net.hidden": f"widths of {_rounded(widest * math.sqrt(share))} or less",
             "the batch size": f"a batch of {_rounded(self._batch * share)}",
         }
         raise PurerlError(
-            f"This run needs about {gigabytes(self.total)} of memory ({gigabytes(self.needs[key])} for {key}), "
+            f"This run needs about {gigabytes(self.total)} of memory "
+            f"({gigabytes(self.needs[key])} for {key}), "
             f"and {gigabytes(room)} can be used here. Try {advice[key]}."
         )
 
@@ -103,4 +106,4 @@ class Sizes:
 def _rounded(value: float) -> int:
     """Down, to two digits."""
     unit = 10 ** max(0, len(str(int(value))) - 2)
-    return max(1, int(value) // unit * unit)  # type: ignore[no-any-return]
+    return max(1, int(value) // unit * unit)

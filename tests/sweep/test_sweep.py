@@ -78,7 +78,8 @@ def test_a_members_first_update_equals_that_of_the_trial_alone(train, name):
     )
     assert together["all/updates"] == 1
     for key in alone:
-        # Adam's first step is the sign of the gradient, which rounding can turn where that is nearly 0.
+        # Adam's first step is the sign of the gradient, which rounding can turn where that is
+        # nearly 0.
         assert np.isclose(together[key], alone[key], rtol=1e-3, atol=1e-5).mean() >= (
             0.97 if "/params/" in key else 1
         ), key

@@ -140,7 +140,7 @@ def test_a_users_module_or_loss_is_keyed_on_its_graph(train, monkeypatch):
         def value_loss(self, *arguments):
             return scale[0] * super().value_loss(*arguments)
 
-    for scale[0] in (1.0, 1.0, 2.0):  # noqa: B020
+    for scale[0] in (1.0, 1.0, 2.0):
         train(Scaled(), compile="auto", total_steps=1)
     first, same, edited = keys[::3]
     assert first == same != edited

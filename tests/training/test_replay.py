@@ -23,7 +23,7 @@ def empty(time, slots):
 
 
 def counting(slots, generator, holes=0.0, length=3):
-    """Ticks of counters. A step's reward is its number in its slot, plus 1,000 for each slot before."""
+    """Ticks of counters. A step's reward is its number in its slot, plus 1,000 a slot."""
     taken = np.zeros(slots, int)
     while True:
         tick = empty(1, slots)

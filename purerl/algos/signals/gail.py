@@ -146,7 +146,7 @@ class GAIL(RewardSignal):
         return buffers | {"multiplier": (buffers["multiplier"] + step).clamp(min=0)}
 
     def _slope_error(self, model: Model, expert: Sample, policy: Sample, mix: Tensor) -> Tensor:
-        """`(|d logit / d inputs| - 1)^2` between expert and policy samples (Gulrajani et al. 2017)."""
+        """`(|d logit / d inputs| - 1)^2` between the two samples (Gulrajani et al. 2017)."""
 
         def between(first: Tensor, second: Tensor) -> Tensor:
             return torch.lerp(first, second, mix.reshape(mix.shape + (1,) * (first.dim() - 2)))
@@ -155,5 +155,7 @@ class GAIL(RewardSignal):
         slopes = torch.func.grad(
             lambda leaves: model("judge", tree_replace(mixed, leaves))[0].sum()
         )(tree_leaves(mixed))
-        norm = (sum(slope.square().flatten(2).sum(-1) for slope in slopes) + 1e-8).sqrt()
-        return (norm - 1).square()  # type: ignore[no-any-return]
+        norm = (
+            torch.cat([slope.flatten(2) for slope in slopes], -1).square().sum(-1) + 1e-8
+        ).sqrt()
+        return (norm - 1).square()

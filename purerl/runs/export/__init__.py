@@ -65,7 +65,8 @@ def export_policy(
         model, obstacle = lowered(model)
         if obstacle:
             notes.append(
-                f"{obstacle} does not exist in opset {OLD_OPSET}, so older Unity runtimes will not read this file."
+                f"{obstacle} does not exist in opset {OLD_OPSET}, so older Unity runtimes will "
+                "not read this file."
             )
     onnx.checker.check_model(model, full_check=True)
     verify(model.SerializeToString(), graph)
@@ -76,7 +77,8 @@ def export_policy(
     if wrappers := read_experiment(RunFolder(run_dir), changes).env.wrappers:
         names = ", ".join(name_of(wrapper.name) for wrapper in wrappers)
         notes.append(
-            f"The file does not contain these environment wrappers, so apply them yourself: {names}."
+            "The file does not contain these environment wrappers, so apply them yourself: "
+            f"{names}."
         )
     inputs, outputs = (
         [_describe(onnx, value) for value in side]
@@ -86,7 +88,8 @@ def export_policy(
 
 
 def _convert(graph: Layout) -> Any:
-    # Each input gets a tensor of its own: the exporter would take one tensor, given twice, for one input.
+    # Each input gets a tensor of its own: the exporter would take one tensor, given twice, for one
+    # input.
     example = graph.feed(*random_inputs(graph.policy, 3, np.random.default_rng(0)))
     tensors = tuple(torch.from_numpy(array.copy()) for array in example.values())
     before = logging.root.manager.disable

@@ -1,4 +1,4 @@
-"""The inputs and outputs of an exported policy. Both layouts call the same `Agent.act` as training."""
+"""The inputs and outputs of an exported policy, around the same `Agent.act` as in training."""
 
 import abc
 

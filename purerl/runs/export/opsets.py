@@ -1,4 +1,4 @@
-"""Lowering a model to the newest opset that older Unity runtimes read. ONNX's own converter cannot."""
+"""Lowering a model to the newest opset that older Unity runtimes read."""
 
 import copy
 from typing import Any
@@ -31,9 +31,8 @@ def _older_nodes(onnx: Any, node: Any, constants: dict[str, Any], graph: Any) ->
     if node.op_type in ONLY_GAINED_TYPES or (node.op_type == "Pad" and len(node.input) <= 3):
         return [node]
     if node.op_type.startswith("Reduce") and all(name in constants for name in node.input[1:]):
-        axes = {
-            "axes": onnx.numpy_helper.to_array(constants[name]).tolist() for name in node.input[1:]
-        }
+        given = [onnx.numpy_helper.to_array(constants[name]).tolist() for name in node.input[1:]]
+        axes = {"axes": given[0]} if given else {}
         return [
             make(
                 node.op_type,

@@ -16,7 +16,7 @@ TOLERANCE = 1e-4
 def random_inputs(
     policy: Policy, count: int, generator: np.random.Generator
 ) -> tuple[tuple[Array, ...], Array, Array]:
-    """Observations, masks that allow something in every branch, and non-zero memory for the actor."""
+    """Observations, masks that allow something in every branch, and non-zero memory."""
     spec = policy.spec
     mask = generator.random((count, spec.choices)) < (0.6 if spec.masked else 2)
     for first, size in zip(np.cumsum((0, *spec.branches)), spec.branches, strict=False):
@@ -58,8 +58,10 @@ def verify(model: bytes, graph: Layout) -> None:
                 outputs[name], wanted, 0, TOLERANCE * scale
             ):
                 raise PurerlError(
-                    f"The exported {name} differs from the Python policy's on a batch of {count}, so nothing "
-                    "was written. A module of your own may depend on the batch's size or on Python state."
+                    f"The exported {name} differs from the Python policy's on a batch of "
+                    f"{count}, so nothing "
+                    "was written. A module of your own may depend on the batch's size or on "
+                    "Python state."
                 )
 
 
@@ -84,7 +86,7 @@ def _random_field(
 ) -> Array:
     shape = (count, *field.shape)
     if field.choices:
-        return field.start + generator.integers(np.reshape(field.choices, field.shape), size=shape)  # type: ignore[no-any-return]
+        return field.start + generator.integers(np.reshape(field.choices, field.shape), size=shape)
     low, high = field.space.low.astype(float), field.space.high.astype(float)
     values = generator.standard_normal(shape)
     if moments is not None:  # Where the policy has been.
@@ -92,4 +94,4 @@ def _random_field(
     elif (np.maximum(-low, high) < UNBOUNDED).all():
         values = generator.uniform(low, high, shape)
     values = np.clip(values, low, high)
-    return values if field.dtype.kind == "f" else values.round()  # type: ignore[no-any-return]
+    return values if field.dtype.kind == "f" else values.round()

@@ -1,7 +1,7 @@
 """Compiled programs on disk, shared by all of a user's processes.
 
-A stale entry would be a silent wrong result, so a key covers all that a program depends on. An entry
-counts only once its manifest, which is written last, matches its files.
+A stale entry would be a silent wrong result, so a key covers all that a program depends on. An
+entry counts only once its manifest, which is written last, matches its files.
 """
 
 import functools

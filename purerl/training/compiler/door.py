@@ -1,7 +1,8 @@
 """From a procedure over fixed tensors to one native call.
 
 A procedure is traced to a flat graph, which Inductor compiles ahead of time to a shared library.
-Calling that costs microseconds, and a later process loads it without tracing or importing the compiler.
+Calling that costs microseconds, and a later process loads it without tracing or importing the
+compiler.
 """
 
 import functools
@@ -26,7 +27,8 @@ from purerl.training.processes import fork, stop
 class Kernel:
     """`run()` calls `procedure(*tensors)`, which reads those tensors and overwrites some of them.
 
-    The procedure may return a dict of plain data that is the same on every call. It becomes `notes`.
+    The procedure may return a dict of plain data that is the same on every call. It becomes
+    `notes`.
     """
 
     def __init__(
@@ -110,7 +112,7 @@ def _build(kernel: Kernel, graph: Any, entry: Entry, threads: int) -> str | None
 
 
 def _in_parallel(builds: Sequence[Callable[[], str | None]]) -> list[str | None]:
-    """Each build runs in a process of its own, which also keeps the compiler's state out of this one."""
+    """Each build gets a process, which also keeps the compiler's state out of this one."""
 
     def child(build: Callable[[], str | None], pipe: Any) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)

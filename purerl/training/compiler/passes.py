@@ -47,7 +47,7 @@ def _before_reshaping(node: Any) -> Any:
 
 
 def _merge_repeated_work(graph: Graph) -> None:
-    """Compute once what the source says twice, such as a forward pass for both action and memory."""
+    """Compute once what the source says twice, such as a pass for both action and memory."""
     seen: dict[str, Node] = {}
     for node in list(graph.nodes):
         if (
@@ -78,7 +78,7 @@ def _store_reused_values(graph: Graph) -> None:
             with graph.inserting_after(node):
                 stored = graph.call_function(torch.ops._inductor_test.realize.default, (node,))
             stored.meta = node.meta.copy()
-            node.replace_all_uses_with(stored, lambda user, stored=stored: user is not stored)  # type: ignore[misc]
+            node.replace_all_uses_with(stored, lambda user, stored=stored: user is not stored)
 
 
 def _is_pointwise(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Operations that the CPU does faster when they are spelled another way. Each is exact to rounding."""
+"""Operations that the CPU does faster when spelled another way. Each is exact to rounding."""
 
 from collections.abc import Callable
 from typing import Any
@@ -53,7 +53,7 @@ def product(left: Tensor, right: Tensor) -> Any:
 
 
 def addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Any:
-    """The library would first copy the bias into every row. Added afterwards, it joins the activation."""
+    """BLAS would first copy the bias into every row. Added later, it joins the activation."""
     if beta != 1 or alpha != 1:
         return NotImplemented
     result = product(left, right)
