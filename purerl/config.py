@@ -4,11 +4,18 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field, PlainSerializer, ValidationError, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from purerl.algos.a2c import A2C
 from purerl.algos.agent import Agent, Normalize
-from purerl.algos.base import Algorithm, OffPolicy
+from purerl.algos.base import Algorithm, OffPolicy, OnPolicy
 from purerl.algos.cloning import Cloning
 from purerl.algos.ppo import PPO
 from purerl.algos.sac import SAC
@@ -100,7 +107,7 @@ class Experiment(Settings):
     algo: Annotated[Algorithm, PlainSerializer(_dump)] = PPO()
     env: Env = Env()
     net: Net = Net()
-    normalize: Normalize = Normalize()
+    normalize: Normalize = Field(default=Normalize(), validate_default=True)
     rewards: dict[str, Annotated[Extrinsic | RewardSignal, PlainSerializer(_dump)]] = Field(
         default_factory=dict, validate_default=True
     )
@@ -125,6 +132,12 @@ class Experiment(Settings):
     @classmethod
     def _build_algorithm(cls, given: Any) -> Algorithm:
         return _build_named(given, "ppo", ALGORITHMS, Algorithm)  # type: ignore[type-abstract]
+
+    @field_validator("normalize")
+    @classmethod
+    def _choose_reward_scaling(cls, given: Normalize, info: ValidationInfo) -> Normalize:
+        on_policy = isinstance(info.data.get("algo"), OnPolicy)
+        return given.model_copy(update={"rewards": on_policy}) if given.rewards is None else given
 
     @field_validator("rewards", mode="before")
     @classmethod

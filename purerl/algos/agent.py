@@ -27,7 +27,8 @@ from purerl.nets.networks import Networks
 
 class Normalize(Settings):
     observations: bool = False
-    rewards: bool = False
+    rewards: bool | None = None
+    """`None` is true for on-policy algorithms, whose value loss would swamp the policy's."""
 
 
 class Prepared(NamedTuple):

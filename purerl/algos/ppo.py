@@ -15,11 +15,10 @@ class PPO(ActorCritic):
     short_name: ClassVar[str] = "ppo"
 
     lr: NonNegative = 1e-3
-    lr_schedule: Schedule = "constant"
     rollout_steps: Size = 128
     epochs: Size = 4
     minibatch_size: Size = 256
-    gae_lambda: Fraction = 0.95
+    gae_lambda: Fraction = 0.98
     clip: NonNegative = 0.2
     clip_schedule: Schedule = "constant"
     value_clip: OptionalNumber = None

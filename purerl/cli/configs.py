@@ -7,6 +7,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
+from purerl.algos.agent import Normalize
 from purerl.algos.base import Algorithm
 from purerl.algos.cloning import Cloning
 from purerl.algos.signals.base import RewardSignal
@@ -118,7 +119,8 @@ def _dotted(data: dict[str, Any]) -> set[str]:
 
 
 def _base_defaults() -> dict[str, Any]:
-    return Experiment().to_data() | {"algo": {}, "cloning": defaults_of(Cloning)}
+    unresolved = {"algo": {}, "cloning": defaults_of(Cloning), "normalize": defaults_of(Normalize)}
+    return Experiment().to_data() | unresolved
 
 
 def _store_defaults() -> None:

@@ -35,6 +35,7 @@ def as_sb3(params):
 @pytest.mark.parametrize("name", ["ppo", "a2c"])
 def test_updates_equal_stable_baselines3s(tmp_path, name, env):
     algo = {"name": name, "lr": 0.003, "rollout_steps": 64, "entropy_coef": 0.01}
+    algo |= {"gae_lambda": 0.95} if name == "ppo" else {}
     learner = collected(tmp_path, algo=algo, env={"id": env, "num_envs": 2})
     state, batch, *rest = update_arguments(learner)
     # Over several passes the ratio leaves 1, so the clip takes effect.

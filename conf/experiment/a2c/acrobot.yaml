@@ -10,5 +10,4 @@ algo:
   lr_schedule: linear
 normalize:
   observations: true
-  rewards: true
 total_steps: 500_000

@@ -8,6 +8,4 @@ algo:
   lr: 1e-3
   lr_schedule: linear
   rollout_steps: 16
-normalize:
-  rewards: true
 total_steps: 500_000

@@ -4,7 +4,7 @@ env:
   num_envs: 16
 algo:
   lr_schedule: linear
+  gae_lambda: 0.95
 normalize:
   observations: true
-  rewards: true
 total_steps: 500_000

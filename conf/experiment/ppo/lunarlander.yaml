@@ -5,10 +5,8 @@ env:
 algo:
   lr_schedule: linear
   gamma: 0.999
-  gae_lambda: 0.98
   rollout_steps: 256
   entropy_coef: 0.01
 normalize:
   observations: true
-  rewards: true
 total_steps: 1_000_000

@@ -6,11 +6,11 @@ env:
 algo:
   lr: 2e-3
   lr_schedule: linear
+  gae_lambda: 0.95
   rollout_steps: 64
 net:
   hidden: [32]
   memory: 32
 normalize:
   observations: true
-  rewards: true
 total_steps: 200_000

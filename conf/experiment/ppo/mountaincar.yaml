@@ -5,8 +5,6 @@ env:
   num_envs: 16
 algo:
   lr_schedule: linear
-  gae_lambda: 0.98
 normalize:
   observations: true
-  rewards: true
 total_steps: 500_000

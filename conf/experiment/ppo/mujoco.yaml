@@ -6,10 +6,10 @@ env:
 algo:
   lr: 3e-4
   lr_schedule: linear
+  gae_lambda: 0.95
   rollout_steps: 512
   epochs: 10
   minibatch_size: 64
 normalize:
   observations: true
-  rewards: true
 total_steps: 1_000_000

@@ -10,5 +10,4 @@ algo:
   minibatch_size: 64
 normalize:
   observations: true
-  rewards: true
 total_steps: 100_000

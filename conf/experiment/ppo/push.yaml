@@ -13,7 +13,6 @@ algo:
   rollout_steps: 64
 normalize:
   observations: true
-  rewards: true
 self_play:
   team_change: 10_000
   save_steps: 5_000

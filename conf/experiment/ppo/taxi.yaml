@@ -6,10 +6,9 @@ env:
 algo:
   lr: 2e-3
   lr_schedule: linear
+  gae_lambda: 0.95
   gamma: 0.95
   rollout_steps: 64
   entropy_coef: 0.02
   entropy_coef_schedule: linear
-normalize:
-  rewards: true
 total_steps: 500_000
