@@ -32,9 +32,8 @@ class Dynamics(nn.Module):
         """Each step's forward error and inverse error."""
         now, after = self.embed(batch.observation), self.embed(batch.next_observation)
         action = action_features(self.spec, batch.action)
-        # Only the inverse model shapes the features: the forward one would shrink them to nothing.
-        predicted = self.ahead(torch.cat([now.detach(), action], -1))
-        forward_error = 0.5 * (predicted - after.detach()).square().sum(-1)
+        predicted = self.ahead(torch.cat([now, action], -1))
+        forward_error = 0.5 * (predicted - after).square().sum(-1)
 
         guess, size = self.inverse(torch.cat([now, after], -1)), self.spec.continuous
         errors = [(guess[..., :size] - action[..., :size]).square().sum(-1)] if size else []
