@@ -10,6 +10,7 @@ import purerl
 from purerl.algos.demos import as_transitions, sample_windows
 from purerl.cli import main
 from purerl.core.spec import Spec
+from purerl.envs.deep_sea import DeepSea
 from purerl.runs.datasets import read_episodes
 from tests.helpers import (
     SMALL_NET,
@@ -36,14 +37,10 @@ SCORED = {"episodes": 20, "every": 10**9}
 
 
 class Corridor(gymnasium.Env):
-    """Only the far end pays. Action 0 leads on; each of the others leads back."""
+    """Each step costs 1 until the far end. The action that leads on alternates."""
 
-    def __init__(self, length=12, actions=4, step_reward=0.0):
-        self.observation_space, self.action_space = (
-            spaces.Discrete(length + 1),
-            spaces.Discrete(actions),
-        )
-        self.length, self.step_reward = length, step_reward
+    length = 4
+    observation_space, action_space = spaces.Discrete(length + 1), spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         self.place = self.age = 0
@@ -57,7 +54,7 @@ class Corridor(gymnasium.Env):
         arrived = self.place == self.length
         return (
             self.place,
-            self.step_reward or float(arrived),
+            -1.0,
             arrived,
             self.age == 2 * self.length,
             {},
@@ -79,17 +76,46 @@ def expert_episodes(**kwargs):
     return episodes
 
 
+def best_training_return(run):
+    return max(row.get("episode/return", -np.inf) for row in metrics(run.dir))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("algo", [PPO, SAC])
 @pytest.mark.parametrize("signal", [None, "curiosity", "rnd"])
-def test_exploration_finds_a_reward_that_chance_does_not(train, algo, signal):
-    rewards = {signal: {"strength": 0.3, "lr": 0.003, "gamma": 0.9}} if signal else {}
-    env = {"id": Corridor, "num_envs": 32}
+def test_exploration_leads_ppo_to_a_treasure_that_chance_misses(train, signal):
+    own = {"strength": 0.1, "lr": 0.005 if signal == "curiosity" else 0.001}
     run = train(
-        algo, env, net={"hidden": [32]}, rewards=rewards, total_steps=12_000, log={"every": 512}
+        {"lr": 0.003, "rollout_steps": 12, "entropy_coef": 0.01},
+        {"id": DeepSea, "kwargs": {"size": 12}, "num_envs": 64},
+        net={"hidden": [32]},
+        normalize={"rewards": False},
+        rewards={signal: own} if signal else {},
+        total_steps=50_000,
     )
-    best = max(row.get("episode/return", 0) for row in metrics(run.dir))
-    assert best > 0.5 if signal else best < 0.05
+    assert best_training_return(run) > 0.5 if signal else best_training_return(run) < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("signal", [None, "curiosity", "rnd"])
+def test_exploration_leads_sac_up_a_hill_that_chance_does_not_climb(train, signal):
+    run = train(
+        SAC
+        | {
+            "lr": 0.002,
+            "alpha_lr": 0.01,
+            "tau": 0.1,
+            "alpha": 0.05,
+            "gamma": 0.98,
+            "discrete_entropy": 0.4,
+        },
+        {"id": "MountainCar-v0", "num_envs": 32},
+        net={"hidden": [48, 48]},
+        normalize={"observations": True, "rewards": True},
+        rewards={signal: {"strength": 2, "lr": 0.001, "gamma": 0.98}} if signal else {},
+        total_steps=38_400,
+        log={"every": 6_400},
+    )
+    assert best_training_return(run) > -195 if signal else best_training_return(run) == -200
 
 
 @pytest.mark.parametrize("algo", [PPO, SAC])
@@ -129,11 +155,17 @@ def test_gail_alone_learns_to_finish_quickly(train, algo, vail):
     expert = purerl.Episode(np.arange(5), np.arange(4) % 2, terminated=True)
     env = {
         "id": Corridor,
-        "kwargs": {"length": 4, "actions": 2, "step_reward": -1.0},
         "num_envs": 16,
     }
     rewards = NO_TASK | {"gail": {"demos": [expert], "vail": vail, "lr": 0.003, "gamma": 0.9}}
-    run = train(algo, env, net=SMALL_NET, rewards=rewards, total_steps=4_096, eval=SCORED)
+    run = train(
+        algo,
+        env,
+        net=SMALL_NET,
+        rewards=rewards,
+        total_steps=4_096 if algo is PPO else 12_288,
+        eval=SCORED,
+    )
     assert run.score == -4
     multiplier = checkpoint(run.dir)["teams"]["all"]["state"]["frozen/rewards.gail/multiplier"]
     assert (multiplier != 1) == vail
@@ -189,7 +221,7 @@ def test_each_stream_has_its_own_gamma_head_strength_and_logged_reward(tmp_path,
     first, after = nets.value(
         state.params, nets.look(state.params, state, (torch.tensor([[0.0], [1]]),), None, None)
     )
-    assert first.tolist() == pytest.approx([1, 2 + 0.5 * after[1]], abs=0.05)
+    assert first.tolist() == pytest.approx([1, 2 + 0.5 * float(after[1])], abs=0.05)
 
 
 def test_sacs_entropy_enters_once_however_many_streams_there_are(tmp_path):

@@ -7,4 +7,4 @@ defaults:
 rewards:
   curiosity:
     strength: 0.1
-    lr: 3e-3
+    lr: 5e-3

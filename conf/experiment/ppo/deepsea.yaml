@@ -3,7 +3,7 @@
 env:
   id: purerl.envs.deep_sea:DeepSea
   kwargs:
-    size: 16
+    size: 14
   num_envs: 64
 algo:
   lr: 2e-3

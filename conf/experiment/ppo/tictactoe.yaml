@@ -20,4 +20,4 @@ self_play:
   latest_ratio: 0.3
   save_steps: 10_000
   swap_steps: 1_000
-total_steps: 300_000
+total_steps: 200_000

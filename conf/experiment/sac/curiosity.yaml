@@ -1,10 +1,12 @@
 # @package _global_
 defaults:
-  - /experiment/sac/deepsea@_here_
+  - /experiment/sac/mountaincar@_here_
   - /rewards: curiosity
   - _self_
 
 rewards:
   curiosity:
-    strength: 0.1
-    lr: 3e-3
+    strength: 2
+    strength_schedule: linear
+    gamma: 0.98
+    lr: 1e-3

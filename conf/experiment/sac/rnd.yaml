@@ -1,10 +1,12 @@
 # @package _global_
 defaults:
-  - /experiment/sac/deepsea@_here_
+  - /experiment/sac/mountaincar@_here_
   - /rewards: rnd
   - _self_
 
 rewards:
   rnd:
-    strength: 0.1
+    strength: 2
+    strength_schedule: linear
+    gamma: 0.98
     lr: 1e-3

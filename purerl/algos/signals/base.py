@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from purerl.core.noise import Draw, Noise
-from purerl.core.settings import Fraction, Named, NonNegative, OptionalNumber, Settings
+from purerl.core.settings import Fraction, Named, NonNegative, OptionalNumber, Schedule, Settings
 from purerl.core.spec import Spec
 from purerl.core.state import Batch, Metrics, Numbers
 from purerl.nets.config import Net
@@ -36,6 +36,7 @@ class RewardSignal(Named, abc.ABC):
     """False for a stream that bootstraps through termination."""
 
     strength: NonNegative = 1.0
+    strength_schedule: Schedule = "constant"
     gamma: Fraction = 0.99
     lr: NonNegative = 3e-4
 
