@@ -58,9 +58,8 @@ class Agent:
 
     def init(self, seed: int, slots: int, team: str = "", algo: Algorithm | None = None) -> State:
         """`algo` stands in for this agent's own where numbers, such as `alpha`, differ."""
-        nets_seed, signals_seed = (
-            random_stream(seed, f"init{team}").integers(2**63, size=2).tolist()
-        )
+        generator = random_stream(seed, f"init{team}")
+        nets_seed, signals_seed = generator.integers(2**63, size=2).tolist()
         params, frozen = self.nets.init(nets_seed)
         moments = self.nets.inputs.new_moments()
         tracked = Tracked(
@@ -89,7 +88,7 @@ class Agent:
     ) -> tuple[Tensor, Memory]:
         """An action vector for each observation, and the given memories after it."""
         view = self.nets.look(state.params, state, observation, mask, memory)
-        action = self.algo.act(self.nets, state, view, noise, numbers)
+        action = self.algo.with_numbers(numbers).act(self.nets, state, view, noise, numbers)
         if noise is not None and "warming_up" in numbers:
             action = torch.where(
                 numbers["warming_up"] > 0, uniform_action(self.spec, noise, mask), action
@@ -112,7 +111,8 @@ class Agent:
 
         first = state.tracked.memory
         rollout = self.streams.with_rewards(state, rollout._replace(memory=first), numbers)
-        targets = self.algo.prepare(self.nets, self._own(state), rollout, numbers)
+        algo = self.algo.with_numbers(numbers)
+        targets = algo.prepare(self.nets, self._own(state), rollout, numbers)
         targets |= {"reward": rollout.reward, "terminated": rollout.terminated}
         after = (
             self.nets.remember(state.params, self.nets.view(state.params, state, rollout))
@@ -156,7 +156,7 @@ class Agent:
             rewarded = batch._replace(
                 reward=batch.target("reward"), terminated=batch.target("terminated")
             )
-        new, figures = self.algo.update(
+        new, figures = self.algo.with_numbers(numbers).update(
             self.nets, self._own(state), rewarded, noise["algo"], numbers
         )
         state = new._replace(

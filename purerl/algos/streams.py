@@ -9,7 +9,6 @@ from torch import Tensor
 from purerl.algos.signals.base import Model, RewardSignal
 from purerl.core.optimizers import Adam, descend
 from purerl.core.state import Batch, Metrics, Numbers, State
-from purerl.core.statistics import CLIP
 from purerl.nets.modules import Weights, apply, seeded, weights_of
 from purerl.nets.networks import Networks
 
@@ -48,9 +47,10 @@ class Streams:
         """The batch with a stream axis on `reward` and `terminated`."""
         rewards, ends = [batch.reward], [batch.terminated]
         if state.tracked.returns is not None:
-            rewards = [(batch.reward / state.tracked.returns.magnitude()).clamp(-CLIP, CLIP)]
-        for key, signal in self.signals.items():
-            rewards.append(signal.reward(*self._arguments(key, state, batch), _own(numbers, key)))
+            rewards = [batch.reward / state.tracked.returns.magnitude()]
+        for key in self.signals:
+            signal, own = self._signal(key, numbers)
+            rewards.append(signal.reward(*self._arguments(key, state, batch), own))
             ends.append(batch.terminated & signal.episodic)
         # Where a stream bootstraps through termination, its trace must still stop.
         return batch._replace(
@@ -60,10 +60,11 @@ class Streams:
         )
 
     def track(self, state: State, rollout: Batch, numbers: Numbers) -> dict[str, Any]:
-        return {
-            key: signal.track(*self._arguments(key, state, rollout), _own(numbers, key))
-            for key, signal in self.signals.items()
-        }
+        statistics = {}
+        for key in self.signals:
+            signal, own = self._signal(key, numbers)
+            statistics[key] = signal.track(*self._arguments(key, state, rollout), own)
+        return statistics
 
     def update(
         self,
@@ -75,7 +76,7 @@ class Streams:
         numbers: Numbers,
     ) -> tuple[State, Metrics]:
         """One Adam step of one signal's network."""
-        signal, numbers = self.signals[key], _own(numbers, key)
+        signal, numbers = self._signal(key, numbers)
         _, statistics, batch = self._arguments(key, state, batch)
         demos = demos and self._as_floats(state, demos)
 
@@ -102,6 +103,12 @@ class Streams:
             for key, each in self.signals.items()
         }
 
+    def _signal(self, key: str, numbers: Numbers) -> tuple[RewardSignal, Numbers]:
+        """A signal, and its own numbers by their short names."""
+        prefix = f"{key}."
+        own = {k.removeprefix(prefix): v for k, v in numbers.items() if k.startswith(prefix)}
+        return self.signals[key].with_numbers(own), own
+
     def _model(self, key: str, state: State, weights: Weights) -> Model:
         return functools.partial(apply, self.modules[key], weights, state.frozen[key])
 
@@ -116,12 +123,3 @@ class Streams:
             for raw in (batch.observation, batch.next_observation)
         )
         return batch._replace(observation=now, next_observation=after)
-
-
-def _own(numbers: Numbers, key: str) -> Numbers:
-    prefix = f"{key}."
-    return {
-        name.removeprefix(prefix): value
-        for name, value in numbers.items()
-        if name.startswith(prefix)
-    }

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import contextlib
 import gc
 import json
 import sys
@@ -57,7 +58,9 @@ def _dispatch(arguments: list[str]) -> None:
 
 def _use_run(command: str, options: dict[str, Any]) -> None:
     as_json = options.pop("json", False)
-    result = getattr(purerl, "evaluate" if command == "eval" else command)(**options)
+    # Environments and their libraries print too, and the result should stand alone.
+    with contextlib.redirect_stdout(sys.stderr):
+        result = getattr(purerl, "evaluate" if command == "eval" else command)(**options)
     if command == "resume":
         print(result.dir)
     elif as_json:

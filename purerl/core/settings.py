@@ -6,8 +6,8 @@ setting never reaches a program at all.
 """
 
 import enum
-from collections.abc import Callable
-from typing import Annotated, Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
     AfterValidator,
@@ -112,3 +112,15 @@ class Named(Settings):
     @classmethod
     def name(cls) -> str:
         return cls.__dict__.get("short_name") or name_of(cls)
+
+    def with_numbers(self, numbers: Mapping[str, Any]) -> Self:
+        """For a user's class, a copy whose numbers are the tensors that the program was given.
+
+        One program serves a whole population and every point of a schedule, so reading `self.lr`
+        in place of `numbers["lr"]` would otherwise be silently wrong.
+        """
+        if type(self).__module__.startswith("purerl."):
+            return self
+        return self.model_copy(
+            update={k: numbers[k] for k in self._fields_of(NUMBER) if k in numbers}
+        )

@@ -106,7 +106,7 @@ class Journal:
             member.begin()
         self._untouched = False
         self._write_config()
-        self.folder.rewind_metrics(member.env_steps)
+        self.folder.rewind_metrics(self._logged_steps)
         (self.folder.path / ERROR_FILE).unlink(missing_ok=True)
         self._saved_steps = self._seen_steps = self._speed_steps = member.env_steps
         layouts = {
@@ -146,15 +146,12 @@ class Journal:
         """End at `total_steps`, or earlier with a checkpoint to go on from."""
         done = member.env_steps >= self.experiment.total_steps
         scored = self._evaluated is not None and self._evaluated[0] == member.env_steps
-        if (
-            evaluate
-            and not scored
-            and (self.experiment.eval.episodes or self._logged_steps < member.env_steps)
-        ):
-            if member.env_steps > self._saved_steps and self.experiment.eval.episodes:
+        if evaluate and self.experiment.eval.episodes and not scored:
+            if member.env_steps > self._saved_steps:
                 self._save(member)  # An evaluation that fails must not cost the training.
-            self.folder.rewind_metrics(member.env_steps - (self._logged_steps == member.env_steps))
-            self._log(member, bool(self.experiment.eval.episodes))
+            self._log(member, evaluate=True)
+        elif evaluate and self._logged_steps < member.env_steps:
+            self._log(member, evaluate=False)
         self._save(member)
         if self._evaluated and self._evaluated[0] == member.env_steps:
             self.summary["eval_return"] = self._evaluated[1]
@@ -202,6 +199,11 @@ class Journal:
             "steps_per_second": (member.env_steps - self._speed_steps) / (now - self._logged_at),
         }
         row |= member.take_metrics() | (self._evaluate(member) if evaluate else {})
+        if (
+            self._logged_steps == member.env_steps
+        ):  # This step has a row, which lacks only the score.
+            row |= next(reversed(self.folder.read_metrics()), {})
+            self.folder.rewind_metrics(member.env_steps - 1)
         self.folder.append_metrics(row)
         if self.mirror:
             self.mirror.log(row)

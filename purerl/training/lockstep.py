@@ -24,12 +24,16 @@ class Mirror(Generic[Tree]):
             lambda leaf: np.repeat(np.asarray(leaf)[None], members, 0), template
         )
         on_host = tree_map(torch.from_numpy, self.host)
-        self.device: Tree = tree_map(lambda leaf: leaf.to(device), on_host)
+        self.device: Tree = tree_map(lambda leaf: self.place(leaf, device), on_host)
         self.members: list[Tree] = [
             tree_map(lambda a, m=m: a[m, ...], self.host) for m in range(members)
         ]
         pairs = zip(tree_leaves(on_host), tree_leaves(self.device), strict=True)
         self._apart = [(host, device) for host, device in pairs if host is not device]
+
+    @staticmethod
+    def place(tensor: Tensor, device: torch.device) -> Tensor:
+        return tensor.to(device)
 
     def upload(self) -> None:
         for host, device in self._apart:

@@ -194,10 +194,12 @@ class Population:
         self.listener.phase("training")
 
     def _compile(self, plan: Plan, obstacle: str | None) -> bool:
-        kernels = [kernel for learner in self.learners.values() for kernel in learner.kernels]
-        kernels += [
-            side.collector.kernel for member in self.live.values() for side in member.sides.values()
-        ]
+        kernels = []
+        for team, learner in self.learners.items():
+            sides = [member.sides[team] for member in self.live.values() if member.sides]
+            for kernel in (*learner.kernels, *(side.collector.kernel for side in sides)):
+                kernel.name = f"{team}/{kernel.name}"  # Teams may differ in more than shapes.
+                kernels.append(kernel)
         experiment = plan.experiment
         description = (
             None if plan.has_user_code else [experiment.program_shapes(), plan.task.shapes()]

@@ -228,5 +228,6 @@ class Member:
             self._opponent(self.team).take_seat(self.env_steps)
         if self.source:
             self.source.reset(int(self.streams["resets"].integers(2**63)))
+            self.learners[self.team].collector.board.upload()
         else:
             self.learners[self.team].collector.reset_world(self.seat, self.streams["resets"])

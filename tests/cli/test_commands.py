@@ -53,6 +53,8 @@ def test_train_prints_its_folder_and_eval_one_json_object(tmp_path):
 
 def test_the_command_line_and_python_have_the_same_defaults(composed):
     assert composed() == Experiment()
+    own = composed("+rewards=tests.algos.test_signals:Constant", "rewards.constant.gamma=0.5")
+    assert own.rewards["constant"].gamma == 0.5
     assert composed("algo=sac").algo == purerl.SAC()
     assert list(composed("+rewards=[rnd,curiosity]", "rewards.rnd.strength=2").rewards) == [
         "extrinsic",

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 
 import purerl
 from purerl.runs.folder import RunFolder
@@ -235,3 +236,17 @@ def test_a_preempted_submitit_job_continues_from_its_checkpoint():
     assert "Requeued job" in log
     assert checkpoint(folder.path)["env_steps"] == 7_680
     assert_same_bits(folder.path, "unbroken")
+
+
+class ReadsItsOwnField(purerl.A2C):
+    def policy_loss(self, log_prob, advantage, batch, numbers):
+        return -log_prob * advantage, {"seen": torch.ones_like(advantage) * self.entropy_coef}
+
+
+def test_a_users_algorithm_sees_each_members_numbers_as_its_fields():
+    trials = [{"algo": ReadsItsOwnField(entropy_coef=value)} for value in (0.25, 0.5)]
+    runs = purerl.train_many(trials, total_steps=1, **QUICK)
+    assert [(run.summary["population"], metrics(run.dir)[0]["train/seen"]) for run in runs] == [
+        (2, 0.25),
+        (2, 0.5),
+    ]

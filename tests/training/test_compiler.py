@@ -8,6 +8,7 @@ import torch
 import purerl
 from purerl.core.trees import tree_leaves
 from purerl.training.compiler import Kernel, cache, compile_kernels, door, rewrites
+from purerl.training.lockstep import Mirror
 from tests.algos.test_purity import DEMOS, EVERYTHING
 from tests.helpers import assert_same_bits, assert_trees_close, collected, command
 
@@ -189,3 +190,26 @@ def test_a_run_moves_between_gpu_and_cpu(train, algo):
         purerl.resume(run.dir, device="cpu", compile=False, total_steps=1_032).summary["status"]
         == "finished"
     )
+
+
+@pytest.mark.parametrize(
+    "algo", [{"rollout_steps": 8}, {"name": "sac", "warmup_steps": 64, "updates_per_step": 0.1}]
+)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": {"backend": "gymnasium"}},
+        {"env": {"backend": "tensor"}},
+        {"env": "classic/tictactoe-v3", "self_play": {}},
+    ],
+)
+def test_a_device_with_memory_of_its_own_gets_every_copy_that_it_needs(
+    train, monkeypatch, algo, settings
+):
+    """As on a GPU, the kernels' tensors are not the host's arrays."""
+    settings = settings | {"net": {"hidden": [8], "image_layout": "flat"}}
+    shared = train(algo, total_steps=192, **settings)
+    monkeypatch.setattr(Mirror, "place", staticmethod(lambda tensor, device: tensor.clone()))
+    apart = purerl.resume(train(algo, total_steps=128, **settings).dir, total_steps=192)
+    assert_same_bits(shared.dir, apart.dir)
+    assert shared.summary["train_return"] == apart.summary["train_return"]

@@ -313,3 +313,18 @@ def test_the_python_api_leaves_global_state_alone(train):
         np.zeros(4), deterministic=False
     )
     assert snapshot() == before
+
+
+def test_a_finished_run_can_be_scored_later_without_losing_its_last_row(train):
+    run = train(PPO, total_steps=128)
+    (before,) = metrics(run.dir)
+    score = purerl.resume(run.dir, eval={"episodes": 2}).score
+    (after,) = metrics(run.dir)
+    assert after.items() > (before | {"eval/return": score}).items()
+
+
+def test_a_run_that_failed_before_its_first_step_does_not_use_up_its_folder(train, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(purerl.PurerlError, match="compile=true, but"):
+        train(PPO, net={"hidden": [3]}, compile=True, run_dir="run")
+    assert train(PPO, total_steps=1, run_dir="run").summary["status"] == "finished"
