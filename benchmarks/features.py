@@ -57,7 +57,7 @@ def imitation(folder):
         expert = train(folder / recipe, RECIPES[recipe][0], f"experiment={recipe}")[0]
         dataset = f"{task.partition('-')[0].lower()}-v0"
         if not (folder / "datasets" / dataset).exists():
-            purerl.record(expert.path, dataset, episodes=50)
+            purerl.record(expert.path, dataset, episodes=200 if task == "Pendulum-v1" else 50)
         low = random_return(expert)
         for method, key in (("cloning", "cloning.demos"), ("gail", "rewards.gail.demos")):
             overrides = [f"experiment=ppo/{method}", f"env.id={task}", f"{key}={dataset}"]

@@ -130,7 +130,8 @@ class RunFolder:
     def rewind_metrics(self, env_steps: int) -> None:
         """Drop the rows after a checkpoint, which the resumed run will write again."""
         if not self.metrics_file.is_file():
-            return self.metrics_file.touch()
+            self.metrics_file.touch()
+            return
         rows = [row for row in self.read_metrics() if row["env_steps"] <= env_steps]
         with replacing(self.metrics_file) as partial:
             partial.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")

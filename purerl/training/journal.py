@@ -199,9 +199,7 @@ class Journal:
             "steps_per_second": (member.env_steps - self._speed_steps) / (now - self._logged_at),
         }
         row |= member.take_metrics() | (self._evaluate(member) if evaluate else {})
-        if (
-            self._logged_steps == member.env_steps
-        ):  # This step has a row, which lacks only the score.
+        if self._logged_steps == member.env_steps:  # Its row lacks only the score.
             row |= next(reversed(self.folder.read_metrics()), {})
             self.folder.rewind_metrics(member.env_steps - 1)
         self.folder.append_metrics(row)

@@ -9,9 +9,9 @@ algo:
   lr: 2e-3
   rollout_steps: 16
   gae_lambda: 0.95
-  entropy_coef: 0.01
+  entropy_coef: 0.04
 net:
   hidden: [64]
 normalize:
   rewards: false
-total_steps: 300_000
+total_steps: 200_000

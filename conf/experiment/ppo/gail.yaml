@@ -5,10 +5,15 @@ defaults:
   - _self_
 
 algo:
+  lr: 2e-3
   lr_schedule: linear
+  gae_lambda: 0.9
 rewards:
   extrinsic:
     strength: 0
+  gail:
+    gamma: 0.95
+    lr: 2e-3
 normalize:
   observations: true
-total_steps: 300_000
+total_steps: 500_000

@@ -7,13 +7,14 @@ env:
   id: MountainCar-v0
   num_envs: 32
 algo:
-  lr: 2e-3
+  # An actor that learns more slowly than its critics stays open to what they find.
+  lr: 3e-4
+  critic_lr: 2e-3
   lr_schedule: linear
-  alpha_lr: 1e-2
-  gamma: 0.98
   tau: 0.1
-  alpha: 0.05
-  discrete_entropy: 0.4
+  # Held below the cost of a step, or entropy would pay for never arriving.
+  alpha: 0.012
+  alpha_lr: 0
   updates_per_step: 0.0625
   batch_size: 128
 net:
@@ -21,4 +22,4 @@ net:
 normalize:
   observations: true
   rewards: true
-total_steps: 150_000
+total_steps: 100_000
