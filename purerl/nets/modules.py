@@ -1,5 +1,6 @@
 """An `nn.Module` only describes an architecture. Its weights live in a pytree."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -33,3 +34,11 @@ def apply(
 ) -> Any:
     """Call a module with the given weights. Looking for `tied` ones is slow."""
     return functional_call(module, {**trained, **frozen}, arguments, tie_weights=tied)
+
+
+def holding(module: nn.Module, weights: Weights) -> nn.Module:
+    """A copy of the module that shares memory with these weights, and can be called directly."""
+    twin = copy.deepcopy(module).requires_grad_(False)
+    for name, tensor in (*twin.named_parameters(), *twin.named_buffers()):
+        tensor.data = weights[name]
+    return twin

@@ -7,10 +7,11 @@ A view holds the normalised observations, their masks and the memory that leads 
 algorithm reads the same with or without images, masks, memory or a shared trunk.
 """
 
+import copy
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from purerl.core.distributions import ActionDistribution, Categorical, Gaussian, SquashedGaussian
 from purerl.core.errors import PurerlError
@@ -20,7 +21,7 @@ from purerl.core.trees import Params, map_over, tree_stack
 from purerl.nets.config import Heads, Net
 from purerl.nets.inputs import Inputs
 from purerl.nets.lstm import History
-from purerl.nets.modules import apply, seeded, weights_of
+from purerl.nets.modules import apply, holding, seeded, weights_of
 from purerl.nets.towers import Tower, UserTower
 from purerl.nets.user import UserModule
 
@@ -52,6 +53,7 @@ class Networks:
             bool(self.inputs.layouts()) and not whole if net.shared is None else net.shared
         )
         self._tied = bool(net.user_modules())
+        self._held: dict[str, tuple[Params, nn.Module]] = {}
         with seeded(0):
             self.modules = self._build()
         own = [
@@ -76,6 +78,16 @@ class Networks:
         if self.spec.continuous and not self.heads.state_dependent_std:
             params["actor"][SPREAD] = torch.zeros(self.spec.continuous)
         return params, frozen
+
+    def ready_to_act(self, state: State) -> "Networks":
+        """A copy that acts faster with this very state: swapping weights in is half of a call."""
+        nets = copy.copy(self)
+        nets._held = {
+            name: (state.params[name], holding(module, state.params[name] | state.frozen[name]))
+            for name, module in self.modules.items()
+            if name != "critic"
+        }
+        return nets
 
     def new_memory(self, *leading: int) -> Memory:
         return {name: torch.zeros(*leading, width) for name, width in self.memory_widths.items()}
@@ -173,8 +185,10 @@ class Networks:
         return map_over(one_critic, count, vmap=not self.vmap_obstacle)(*stacked)  # type: ignore[no-any-return]
 
     def _run(self, name: str, params: Params, view: View, *arguments: Any) -> Any:
-        trained = {key: value for key, value in params[name].items() if key != SPREAD}
         given = (view.inputs, view.memory.get(name), view.history, *arguments)
+        if name in self._held and self._held[name][0] is params[name]:
+            return self._held[name][1](*given)
+        trained = {key: value for key, value in params[name].items() if key != SPREAD}
         return apply(self.modules[name], trained, view.frozen[name], *given, tied=self._tied)
 
     def _build(self) -> dict[str, Tower | UserTower]:

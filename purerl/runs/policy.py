@@ -1,5 +1,6 @@
 """A trained policy, which needs neither its environment nor a compiler."""
 
+import copy
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -28,6 +29,8 @@ class Policy:
     def __init__(self, agent: Agent, state: State, numbers: Mapping[str, float]) -> None:
         self.agent, self.spec = agent, agent.spec
         self.state = tree_map(lambda leaf: leaf.to("cpu", copy=True), policy_part(state))
+        self._actor = copy.copy(agent)
+        self._actor.nets = agent.nets.ready_to_act(self.state)
         self.numbers = {
             name: torch.tensor(value) for name, value in numbers.items() if name != "warming_up"
         }
@@ -71,7 +74,7 @@ class Policy:
     def act_on_batch(
         self, observation: Observation, mask: Tensor | None, memory: Memory, noise: Noise | None
     ) -> tuple[tuple[Tensor, ...], Memory]:
-        action, memory = self.agent.act(self.state, observation, mask, memory, noise, self.numbers)
+        action, memory = self._actor.act(self.state, observation, mask, memory, noise, self.numbers)
         return environment_action(self.spec, action), memory
 
     def _batch_of_one(
