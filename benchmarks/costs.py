@@ -39,9 +39,7 @@ def main():
         os.environ["MINARI_DATASETS_PATH"] = scratch
         teacher = purerl.train(total_steps=1, compile=False, run_dir=f"{scratch}/run")
         purerl.record(teacher.dir, DEMOS, episodes=50)
-        print(
-            "| Feature | Steps a second | Time, over plain | Arithmetic, over plain |\n|---|---|---|---|"
-        )
+        print("| Feature | Steps a second | Time | Arithmetic |\n|---|---|---|---|")
         plain = None
         for name, overrides in FEATURES.items():
             own = speed(f"total_steps=2e5 {overrides}"), flops_per_iteration(overrides)

@@ -6,6 +6,7 @@ Self-play needs `pip install mpe2`. Finished runs are skipped.
 """
 
 import argparse
+import itertools
 import os
 from pathlib import Path
 
@@ -39,13 +40,12 @@ def random_return(run, team=None, given_again=None):
 
 
 def exploration(folder):
-    print("| Recipe | Without | Curiosity | RND |\n|---|---|---|---|")
-    for algo, plain in (("ppo", "deepsea"), ("sac", "mountaincar")):
-        recipes = [f"{algo}/{name}" for name in (plain, "curiosity", "rnd")]
-        row(
-            f"`{recipes[0]}`",
-            *(scores(train(folder / r, SEEDS, f"experiment={r}")) for r in recipes),
-        )
+    print("| Recipe | With the signal | The same without it |\n|---|---|---|")
+    for algo, signal in itertools.product(("ppo", "sac"), ("curiosity", "rnd")):
+        recipe = f"{algo}/{signal}"
+        runs = train(folder / recipe, SEEDS, f"experiment={recipe}")
+        plain = train(folder / f"{recipe}-off", SEEDS, f"experiment={recipe}", f"~rewards.{signal}")
+        row(f"`{recipe}`", scores(runs), scores(plain))
 
 
 def imitation(folder):

@@ -12,8 +12,8 @@ rewards:
   extrinsic:
     strength: 0
   gail:
-    gamma: 0.95
+    gamma: 0.98
     lr: 2e-3
 normalize:
   observations: true
-total_steps: 500_000
+total_steps: 1_000_000

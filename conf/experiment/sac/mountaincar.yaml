@@ -1,5 +1,5 @@
 # @package _global_
-# Chance does not reach the flag. Compare sac/rnd and sac/curiosity.
+# The base of sac/rnd and sac/curiosity. Alone it learns nothing, as chance does not reach the flag.
 defaults:
   - override /algo: sac
 
