@@ -28,6 +28,7 @@ class Leaf:
         self.dtype = np.dtype(
             np.int64 if space.dtype.kind == "u" and space.dtype.itemsize > 1 else space.dtype
         )
+        self.is_discrete = isinstance(space, Discrete)
         self.dtype_name = self.dtype.name
         self.start = np.asarray(getattr(space, "start", 0), dtype=np.int64)
         self.offsets: tuple[int, ...] = tuple(self.start.ravel().tolist())

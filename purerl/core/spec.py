@@ -12,7 +12,6 @@ from typing import Any, Literal
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Discrete
 
 from purerl.core import spaces
 from purerl.core.errors import PurerlError
@@ -85,9 +84,9 @@ class Spec:
 
     def split_actions(self, parts: Sequence[Array]) -> list[Any]:
         """One action per row, as an environment takes it. None shares memory with `parts`."""
-        columns = [_rows(part, array) for part, array in zip(self.parts, parts, strict=True)]
         if not self.parts[0].path:
-            return columns[0]
+            return _rows(self.parts[0], parts[0])
+        columns = map(_rows, self.parts, parts)
         return [spaces.nest(self.action_space, row) for row in zip(*columns, strict=True)]
 
     def encode_actions(self, parts: Sequence[Array]) -> Array:
@@ -131,7 +130,8 @@ def stored_dtype(field: Leaf) -> np.dtype[Any]:
 
 
 def _rows(part: Leaf, array: Array) -> list[Any]:
-    if isinstance(part.space, Discrete):
+    if part.is_discrete:
         return array.tolist()  # type: ignore[no-any-return]
     copy = array.astype(part.space.dtype)
-    return [copy[row, ...] for row in range(len(copy))]
+    # Iterating would turn the rows of a shapeless Box into scalars, which it does not contain.
+    return list(copy) if part.shape else [copy[row, ...] for row in range(len(copy))]

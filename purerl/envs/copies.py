@@ -35,6 +35,7 @@ class Copies(Source):
     ) -> None:
         super().__init__(spec, board, outcomes)
         self.envs, self.first = list(envs), first
+        self._masked = spec.masked
         inner = self.envs[0].unwrapped
         self._has_state = hasattr(inner, "state_dict") and hasattr(inner, "load_state_dict")
         self._replayable = type(inner).__module__.startswith("gymnasium.")
@@ -48,12 +49,8 @@ class Copies(Source):
             self._begin(slot, own)
 
     def step(self, t: int) -> None:
-        board, outcomes, masked = self.board, self.outcomes, self.spec.masked
-        write, write_next, rewards = (
-            self.write_observation,
-            self.write_next_observation,
-            outcomes.reward,
-        )
+        board, outcomes, masked = self.board, self.outcomes, self._masked
+        write, write_next = self.write_observation, self.write_next_observation
         actions = self.spec.split_actions(board.action)
         if self._replayable:
             self._remember(actions)
@@ -67,7 +64,7 @@ class Copies(Source):
                 raise
             index = t, slot
             write_next(index, observation)
-            rewards[index] = reward
+            outcomes.reward[index] = reward
             if masked:
                 board.mask[slot] = outcomes.next_mask[index] = read_mask(
                     self.spec, env, observation, info

@@ -30,6 +30,7 @@ class Mirror(Generic[Tree]):
         ]
         pairs = zip(tree_leaves(on_host), tree_leaves(self.device), strict=True)
         self._apart = [(host, device) for host, device in pairs if host is not device]
+        self.is_apart = bool(self._apart)
 
     @staticmethod
     def place(tensor: Tensor, device: torch.device) -> Tensor:

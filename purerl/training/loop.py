@@ -21,6 +21,7 @@ from purerl.training.off_policy import OffPolicyLearner
 from purerl.training.on_policy import OnPolicyLearner
 from purerl.training.plan import Plan
 from purerl.training.progress import Listener
+from purerl.training.rollout import Collector
 from purerl.training.signals import StopRequest
 
 NOBODY = -1
@@ -99,7 +100,7 @@ class Population:
             self._each(lambda member: self.journals[member.seat].after_iteration(member))
 
     def collect(self, team: str, learner: Learner) -> None:
-        collector, spec = learner.collector, learner.agent.spec
+        collector = learner.collector
         collector.noise.upload()
         if collector.env is not None:
             for _ in range(collector.time):
@@ -107,26 +108,30 @@ class Population:
             collector.board.download()
             collector.outcomes.download()
         else:
-
-            def step(member: Member) -> None:
-                source = member.source
-                assert source is not None
-                if spec.masked:
-                    require_legal_actions(
-                        spec,
-                        source.board.mask,
-                        source.board.acting,
-                        member.env_steps + t * learner.slots,
-                    )
-                source.step(t)
-
-            for t in range(collector.time):  # noqa: B007
-                collector.tick()
-                self._each(step, team)
+            self._step_sources(team, collector)
             collector.board.upload()
             collector.outcomes.upload()
         collector.decisions.download()
         self._each(Member.after_rollout, team)
+
+    def _step_sources(self, team: str, collector: Collector) -> None:
+        """`_each`, written out: with one environment, every call here shows in the run's speed."""
+        spec, busy = collector.agent.spec, self.busy
+        masked, tick = spec.masked, collector.ticker()
+        stepping = [(m, m.source) for m in self.live.values() if m.team == team and m.source]
+        for t in range(collector.time):
+            tick()
+            for member, source in stepping:
+                busy[0] = member.seat
+                try:
+                    if masked:
+                        step = member.env_steps + t * collector.slots
+                        require_legal_actions(spec, source.board.mask, source.board.acting, step)
+                    source.step(t)
+                except Exception as error:
+                    self._fail(member.seat, error)
+                    stepping = [pair for pair in stepping if pair[0] is not member]
+            busy[0] = NOBODY
 
     def _learn(self, team: str, learner: Learner) -> None:
         members = {seat: member for seat, member in self.live.items() if member.team == team}

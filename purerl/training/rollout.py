@@ -1,5 +1,6 @@
 """Collecting a rollout: one kernel call a tick, for every slot of every member."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,6 +99,10 @@ class Collector:
         self.board.upload()
         self.kernel.run()
         self.board.download()
+
+    def ticker(self) -> Callable[[], Any]:
+        """`tick`, less its copies where there are none to make."""
+        return self.tick if self.board.is_apart else self.kernel.run
 
     def reset_world(self, seat: int, generator: np.random.Generator) -> None:
         """Begin an episode in each of a member's copies of the tensor environment."""

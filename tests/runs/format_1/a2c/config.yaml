@@ -1,0 +1,84 @@
+algo:
+  name: a2c
+  lr: 0.0007
+  lr_schedule: constant
+  gamma: 0.99
+  rollout_steps: 4
+  gae_lambda: 1.0
+  standardize_advantages: false
+  optimizer: rmsprop
+  entropy_coef: 0.0
+  entropy_coef_schedule: constant
+  value_coef: 0.5
+  max_grad_norm: 0.5
+  critic_lr: null
+  critic_lr_schedule: null
+  critic_max_grad_norm: null
+  initial_log_std: 0.0
+  state_dependent_std: false
+env:
+  id: CartPole-v1
+  kwargs: {}
+  wrappers: []
+  num_envs: 2
+  workers: 0
+  backend: auto
+  use_masks: true
+net:
+  hidden:
+  - 4
+  activation: tanh
+  cnn: auto
+  cnn_features: 256
+  image_layout: auto
+  memory: 0
+  sequence_length: 16
+  burn_in: 8
+  shared: null
+  encoder: null
+  actor: null
+  critic: null
+normalize:
+  observations: true
+  rewards: true
+rewards:
+  extrinsic:
+    strength: 1.0
+    gamma: null
+  rnd:
+    name: rnd
+    strength: 0.02
+    strength_schedule: constant
+    gamma: 0.99
+    lr: 0.0003
+    hidden:
+    - 4
+    features: 2
+cloning: null
+self_play: null
+total_steps: 64
+max_seconds: null
+seed: 0
+run_dir: runs/a2c
+init_from: null
+device: cpu
+compile: false
+threads: null
+eval:
+  episodes: 2
+  every: 1000
+  deterministic: true
+  max_steps: 10000
+checkpoint:
+  every: null
+  seconds: 60.0
+  keep: 1
+log:
+  every: 2000
+  progress: false
+wandb:
+  mode: disabled
+  project: purerl
+  entity: null
+  group: null
+  tags: []
