@@ -5,15 +5,17 @@ defaults:
   - _self_
 
 algo:
-  lr: 2e-3
   lr_schedule: linear
   gae_lambda: 0.9
+  entropy_coef: 0.02
 rewards:
   extrinsic:
     strength: 0
   gail:
-    gamma: 0.98
-    lr: 2e-3
+    gamma: 0.985
+    lr: 1e-3
+    # On a few normalised features the default keeps the discriminator too smooth to tell much apart.
+    gradient_penalty: 0.1
 normalize:
   observations: true
-total_steps: 1_000_000
+total_steps: 800_000
