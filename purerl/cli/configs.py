@@ -24,6 +24,8 @@ GROUPS = ("experiment", "algo", "rewards", "self_play")
 def prepare(arguments: list[str]) -> tuple[Path, list[str]]:
     """Register the defaults, and return the folder and the arguments to give to Hydra."""
     arguments = [_quoted(each) for each in arguments]
+    if "hydra/sweeper=optuna" in arguments:  # By its own default, one failed trial ends the study.
+        arguments.insert(0, "hydra.sweeper.max_failure_rate=1.0")
     _store_defaults()
     for argument in arguments:
         group, _, options = argument.lstrip("+").partition("=")

@@ -3,11 +3,14 @@
 Every Hydra program on the machine imports it at start, so it imports nothing heavy.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.plugins.launcher import Launcher
+
+from purerl.core.errors import PurerlError
 
 
 class PopulationLauncher(Launcher):
@@ -24,12 +27,14 @@ class PopulationLauncher(Launcher):
     ) -> Sequence[JobReturn]:
         configs = [self.compose(self.config, list(overrides)) for overrides in job_overrides]
         scores = self.task_function.run_batch(configs, self.config.hydra.sweep.dir)
-        return [
-            JobReturn(
-                overrides=list(overrides),
-                cfg=config,
-                status=JobStatus.COMPLETED,
-                _return_value=score,
-            )
-            for overrides, config, score in zip(job_overrides, configs, scores, strict=True)
-        ]
+        results = []
+        # Hydra's own sweeper would stop at a failure, and Optuna's cannot be told NaN.
+        takes_failures = not self.config.hydra.sweeper._target_.endswith(".BasicSweeper")
+        for overrides, config, score in zip(job_overrides, configs, scores, strict=True):
+            result = JobReturn(overrides=list(overrides), cfg=config, status=JobStatus.COMPLETED)
+            result.return_value = score
+            if math.isnan(score) and takes_failures:
+                result.status = JobStatus.FAILED
+                result.return_value = PurerlError(f"The trial {' '.join(overrides)} has no score.")
+            results.append(result)
+        return results

@@ -1,6 +1,8 @@
 import json
+import math
 import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -10,6 +12,7 @@ import torch
 import purerl
 from purerl.runs.folder import RunFolder
 from purerl.sweep import pool
+from purerl.sweep.plugin import PopulationLauncher
 from tests.algos.test_purity import EVERYTHING
 from tests.helpers import (
     EAGER,
@@ -158,6 +161,20 @@ def test_one_bad_trial_stops_the_sweep_before_any_starts():
     _, err = command("train", "-m", "algo.gamma=0.9,1.5", "run_dir=sweep", status=1)
     assert "algo.gamma=1.5" in err and "Traceback" not in err
     assert summaries("sweep") == {}
+
+
+@pytest.mark.parametrize(
+    ("sweeper", "status"), [("a.BasicSweeper", "COMPLETED"), ("a.Other", "FAILED")]
+)
+def test_a_sweeper_gets_each_score_and_hears_of_failures(sweeper, status):
+    launcher = PopulationLauncher()
+    launcher.setup(
+        hydra_context=Mock(),
+        task_function=Mock(run_batch=lambda configs, sweep: [3.0, math.nan]),
+        config=Mock(**{"hydra.sweeper._target_": sweeper}),
+    )
+    good, bad = launcher.launch([["seed=0"], ["seed=1"]], 0)
+    assert (good.return_value, bad.status.name) == (3, status)
 
 
 def test_each_trial_is_a_wandb_run_in_one_group():
