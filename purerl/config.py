@@ -144,11 +144,17 @@ class Experiment(Settings):
     def _build_streams(cls, given: Any) -> dict[str, Any]:
         if not isinstance(given, Mapping):
             raise ValueError("give a mapping from each stream's name to its settings.")
-        return {"extrinsic": Extrinsic.model_validate(given.get("extrinsic") or {})} | {
-            name: _build_named(given[name], name, SIGNALS, RewardSignal)  # type: ignore[type-abstract]
-            for name in sorted(given)
-            if name != "extrinsic"
-        }
+        streams: dict[str, Any] = {}
+        for name in ("extrinsic", *sorted(set(given) - {"extrinsic"})):
+            try:
+                if name == "extrinsic":
+                    streams[name] = Extrinsic.model_validate(given.get(name) or {})
+                else:
+                    streams[name] = _build_named(given[name], name, SIGNALS, RewardSignal)  # type: ignore[type-abstract]
+            except ValidationError as error:
+                first = error.errors()[0]
+                raise ValueError(_describe({**first, "loc": (name, *first["loc"])})) from None
+        return streams
 
     @field_validator("cloning", mode="before")
     @classmethod

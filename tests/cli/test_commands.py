@@ -65,7 +65,8 @@ def test_the_command_line_and_python_have_the_same_defaults(composed):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_each_recipe_is_a_valid_experiment_of_its_algorithm(composed, recipe):
-    assert composed(f"experiment={recipe}").algo.name() == recipe.partition("/")[0]
+    demos = ["rewards.gail.demos=me/any-v0"] if recipe == "ppo/gail" else []
+    assert composed(f"experiment={recipe}", *demos).algo.name() == recipe.partition("/")[0]
 
 
 @pytest.mark.parametrize("text", ["1e6", "1_000_000", "1000000", "1.0e+6"])
@@ -95,7 +96,7 @@ def test_a_million_however_it_is_written(composed, text):
         ("algo=sak", "Did you mean sac?"),
         ("experiment=ppo/hoper", "Did you mean ppo/hopper?"),
         ("rewards.rnd.strength=1", "needs +rewards=rnd"),
-        ("+rewards=gail", "demos needs a value"),
+        ("+rewards=gail", "gail.demos needs a value"),
         ("cloning.demos=me/none-v0", "no local Minari dataset"),
         ("+self_play=default", "needs a PettingZoo game"),
         ("init_from=nowhere", "nowhere"),

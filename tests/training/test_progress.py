@@ -155,10 +155,16 @@ def test_the_bar_never_wraps(open_terminal, columns):
 
 
 def test_an_exception_passes_through_and_ends_the_output(capsys):
-    with pytest.raises(KeyError), Display(0) as display:
+    with pytest.raises(KeyError), Display(100) as display:
+        display.advance("run", 0, None)
         raise KeyError
-    display.phase("training")
     assert capsys.readouterr().err.splitlines()[-1].startswith("stopped")
+
+
+def test_an_error_before_any_trial_gets_no_closing_line(capsys):
+    with pytest.raises(KeyError), Display(0, 0):
+        raise KeyError
+    assert capsys.readouterr().err == "starting\n"
 
 
 def test_a_closed_stderr_does_not_stop_training(monkeypatch):
