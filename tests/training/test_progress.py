@@ -158,6 +158,7 @@ def test_an_exception_passes_through_and_ends_the_output(capsys):
     with pytest.raises(KeyError), Display(100) as display:
         display.advance("run", 0, None)
         raise KeyError
+    display.phase("training")
     assert capsys.readouterr().err.splitlines()[-1].startswith("stopped")
 
 
