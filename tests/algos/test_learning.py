@@ -58,7 +58,8 @@ def test_each_pair_of_features_learns_and_plays_the_same_in_onnxruntime(
         {"id": Cue, "kwargs": kwargs, "num_envs": 32},
         net=net,
         normalize={"observations": True},
-        total_steps=8_192 if memory else 3_072,
+        # A2C takes one gradient step where the others take several.
+        total_steps=(8_192 if memory else 3_072) * (3 if algo == "a2c" else 1),
         eval=SCORED,
     )
     assert run.score == 1
