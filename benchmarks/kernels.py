@@ -11,7 +11,6 @@ import timeit
 
 import torch
 from omegaconf import OmegaConf
-from torch.utils.flop_counter import FlopCounterMode
 
 from purerl.config import Experiment
 from purerl.runs.folder import RunFolder
@@ -33,10 +32,11 @@ def eager_kernels(overrides, folder):
 
 
 def flops(kernel):
-    """In matrix products and convolutions."""
-    with FlopCounterMode(display=False) as counter:
+    """In matrix products and forward convolutions."""
+    with torch.profiler.profile(with_flops=True) as profile:
         kernel.run()
-    return counter.get_total_flops()
+    products = ("aten::mm", "aten::addmm", "aten::bmm", "aten::conv2d")
+    return sum(event.flops for event in profile.key_averages() if event.key in products)
 
 
 def microseconds(kernel):

@@ -27,6 +27,19 @@ PEERS = [
     "gymnax==0.0.9",
     "gymnasium[mujoco]",
 ]
+LABELS = {
+    "A": "PPO, CartPole",
+    "B": "A2C, CartPole",
+    "C": "PPO, Hopper",
+    "D": "SAC, Hopper",
+    "E": "PPO, tensor environment",
+    "F": "The same, 16 seeds",
+    "G-tensor": "Sweep, tensor environment",
+    "G-gymnasium": "Sweep, Gymnasium",
+    "H-memory": "PPO with memory",
+    "H-images": "PPO on images",
+    "I": "Start-up, warm cache",
+}
 WHOLE_COMMAND = ("G", "I")
 
 
@@ -71,7 +84,9 @@ def chart(ratios, path):
 
     axes = Figure(figsize=(7, 3.4), layout="constrained").add_subplot()
     axes.bar_label(
-        axes.barh(list(ratios), list(ratios.values()), color="#2a6f97"), fmt="%.1fx", padding=3
+        axes.barh([LABELS[name] for name in ratios], list(ratios.values()), color="#2a6f97"),
+        fmt="%.1fx",
+        padding=3,
     )
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
