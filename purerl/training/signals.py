@@ -40,6 +40,8 @@ class StopRequest:
         for number in self.received:
             if callable(handler := self._previous[number]):
                 handler(number, None)
+            elif number == signal.SIGINT:
+                raise KeyboardInterrupt
             else:
                 raise SystemExit(128 + number)
 
