@@ -52,8 +52,8 @@ class Task:
         self.kind: Literal["single", "vector", "game"] = "single"
         self.copies = 1 if self.borrowed else config.num_envs
         env = make(config)
-        with contextlib.nullcontext() if self.borrowed else contextlib.ExitStack() as stack:
-            if stack is not None and hasattr(env, "close"):
+        with contextlib.ExitStack() as stack:
+            if not self.borrowed and hasattr(env, "close"):
                 stack.callback(env.close)
             if is_game(env):
                 self.kind, self.teams = "game", self._game_teams(env, self_play, teams)
@@ -130,8 +130,7 @@ class Task:
         if config.backend == "tensor":
             raise PurerlError(
                 f"env.backend=tensor needs a TensorEnv or one of {', '.join(TWINS)}, with no "
-                "wrappers, "
-                "workers or (for those ids) kwargs. Use env.backend=gymnasium."
+                "wrappers, workers or (for those ids) kwargs. Use env.backend=gymnasium."
             )
         return None
 
