@@ -1,5 +1,6 @@
 """purerl from Python. Nothing here changes the working folder, logging or global seeds."""
 
+import itertools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from purerl.runs.folder import RunFolder
 from purerl.runs.policy import Policy, load_policy
 from purerl.runs.reading import merged
 from purerl.sweep.pool import run_sweep
+from purerl.sweep.trials import most_trials, require_room_for
 from purerl.training.playback import Playback
 from purerl.training.progress import Display
 from purerl.training.run import Run, continue_run, label, resumed_experiment, start_run
@@ -37,8 +39,10 @@ def train_many(
 
     A trial that fails does not raise: its run's summary has the status and the reason.
     """
+    given = list(itertools.islice(trials, most_trials() + 1))
+    require_room_for(len(given))
     experiments = [
-        Experiment.parse(merged(_with_env(shared), _with_env(dict(trial)))) for trial in trials
+        Experiment.parse(merged(_with_env(shared), _with_env(dict(trial)))) for trial in given
     ]
     if not experiments:
         return []

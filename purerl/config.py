@@ -120,6 +120,8 @@ class Experiment(Settings):
     init_from: Folder = None
     """A run folder whose weights and normalisers this run starts from."""
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
+    precision: Literal["float32", "bf16"] = "float32"
+    """Of the large matrix products and convolutions in training. Weights stay float32."""
     compile: Literal["auto", True, False] = "auto"
     threads: Size | None = None
     """`None` chooses by the size of an update."""
@@ -193,8 +195,9 @@ class Experiment(Settings):
         return dict(sorted(numbers.items()))
 
     def numbers_vary(self) -> bool:
+        """Apart from the end of a warm-up."""
         scheduled = any(group.schedules() for group in (self.algo, *self.rewards.values()))
-        return scheduled or self.cloning is not None or isinstance(self.algo, OffPolicy)
+        return scheduled or self.cloning is not None
 
     def program_shapes(self) -> dict[str, Any]:
         """All that selects the compiled programs, apart from the task."""
@@ -210,7 +213,11 @@ class Experiment(Settings):
                 groups | {f"rewards.{k}": v for k, v in self.rewards.items()}
             ).items()
             if group
-        } | {"numbers": list(self.numbers_at(0.0, 0)), "device": self.device}
+        } | {
+            "numbers": list(self.numbers_at(0.0, 0)),
+            "device": self.device,
+            "precision": self.precision,
+        }
 
 
 def defaults_of(kind: type[Settings]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import filelock
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
@@ -209,6 +210,6 @@ def _overlay(own: dict[str, str]) -> Path:
     for name, text in files.items():
         if not (folder / name).is_file():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with replacing(folder / name) as partial:
+            with filelock.FileLock(folder / "lock"), replacing(folder / name) as partial:
                 partial.write_text(text, "utf-8")
     return folder

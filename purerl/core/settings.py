@@ -6,6 +6,7 @@ setting never reaches a program at all.
 """
 
 import enum
+import functools
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
@@ -94,6 +95,7 @@ class Settings(BaseModel):
         return self.model_dump(include=set(self._fields_of(LOOP)))
 
     @classmethod
+    @functools.cache
     def _fields_of(cls, kind: Kind) -> list[str]:
         return [name for name, field in cls.model_fields.items() if kind in field.metadata]
 

@@ -62,6 +62,8 @@ def step(drive: Tensor, weight: Tensor, memory: Tensor) -> Tensor:
 
 def _steps(flag: Tensor) -> list[Tensor | None]:
     """Each step's `[..., B, 1]` flags, or `None` where all are 1 and so change nothing."""
+    if not flag.is_cpu:  # Looking would make the host wait for the device.
+        return list(flag.unbind(-3))
     usual = flag.movedim(-3, 0).flatten(1).all(1).tolist()
     return [None if same else now for same, now in zip(usual, flag.unbind(-3), strict=True)]
 

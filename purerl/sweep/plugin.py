@@ -17,9 +17,13 @@ class PopulationLauncher(Launcher):
     """Hands a sweeper's whole batch to purerl, which trains it as populations."""
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
-        from purerl.sweep.composing import compose_once
+        from purerl.sweep.composing import compose_once, grid_size
+        from purerl.sweep.trials import require_room_for
 
         self.task_function, self.config = task_function, config
+        self.is_grid = config.hydra.sweeper._target_.endswith(".BasicSweeper")
+        if self.is_grid:
+            require_room_for(grid_size(config, hydra_context.config_loader))
         self.compose = compose_once(hydra_context.config_loader)
 
     def launch(
@@ -28,12 +32,11 @@ class PopulationLauncher(Launcher):
         configs = [self.compose(self.config, list(overrides)) for overrides in job_overrides]
         scores = self.task_function.run_batch(configs, self.config.hydra.sweep.dir)
         results = []
-        # Hydra's own sweeper would stop at a failure, and Optuna's cannot be told NaN.
-        takes_failures = not self.config.hydra.sweeper._target_.endswith(".BasicSweeper")
         for overrides, config, score in zip(job_overrides, configs, scores, strict=True):
             result = JobReturn(overrides=list(overrides), cfg=config, status=JobStatus.COMPLETED)
             result.return_value = score
-            if math.isnan(score) and takes_failures:
+            # Hydra's own sweeper would stop at a failure, and Optuna's cannot be told NaN.
+            if math.isnan(score) and not self.is_grid:
                 result.status = JobStatus.FAILED
                 result.return_value = PurerlError(f"The trial {' '.join(overrides)} has no score.")
             results.append(result)

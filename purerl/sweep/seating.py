@@ -84,7 +84,7 @@ def _split(group: list[Trial], parts: int, cores: int) -> list[list[Trial | None
             LARGEST_ON_CPU, (usable_memory() // cores - PROCESS_BYTES) // plan.sizes.total
         )
     else:
-        parts, largest = 1, usable_memory() // plan.sizes.total
+        parts, largest = 1, usable_memory(plan.experiment.device) // plan.sizes.total
     rounds = math.ceil(len(group) / (parts * max(1, largest)))
     size = math.ceil(len(group) / (parts * rounds))
     padded: list[Trial | None] = [*group, *[None] * (-len(group) % size)]

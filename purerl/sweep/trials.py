@@ -13,6 +13,10 @@ from purerl.runs.folder import RunFolder
 from purerl.training.compiler.cache import digest
 from purerl.training.plan import Plan, task_of
 from purerl.training.run import slug
+from purerl.training.sizes import usable_memory
+
+BYTES_PER_TRIAL = 400_000
+"""For its composed config and its plan."""
 
 
 @dataclass(eq=False)
@@ -27,10 +31,24 @@ class Trial:
         return self.folder.read_summary().get("status")
 
 
+def most_trials() -> int:
+    """Plans may take half of the memory, which leaves the rest for training."""
+    return usable_memory() // 2 // BYTES_PER_TRIAL
+
+
+def require_room_for(count: int) -> None:
+    if count > (most := most_trials()):
+        raise PurerlError(
+            f"A sweep of {count:,} trials or more would not fit in memory: each is planned before "
+            f"any starts. Run up to {most:,} at a time; several sweeps can share one run_dir."
+        )
+
+
 def identity(experiment: Experiment) -> str:
-    return digest(
-        {key: value for key, value in experiment.to_data().items() if key not in BOOKKEEPING}
-    )[:10]
+    """The default precision is left out, as it is from the names of format 1's first folders."""
+    unset = ("precision",) if experiment.precision == "float32" else ()
+    data = experiment.to_data()
+    return digest({key: data[key] for key in data if key not in (*BOOKKEEPING, *unset)})[:10]
 
 
 def trial_folder(sweep: Path, trial_id: str, label: str) -> RunFolder:

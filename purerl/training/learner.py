@@ -78,6 +78,9 @@ class Learner(abc.ABC):
             array[seat] = numbers[name]
         self.numbers.upload()
 
+    def is_warming_up(self, seat: int) -> bool:
+        return "warming_up" in self.numbers.host and bool(self.numbers.host["warming_up"][seat])
+
     def learn(self, generators: Generators, steps: Mapping[int, int]) -> None:
         """`steps` counts each member's transitions so far, this rollout's included."""
         if self.prepare:

@@ -4,6 +4,7 @@ A procedure is written for one member. It gets pytrees of that member's tensors,
 functions, and ends by writing their results back.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Generic
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from purerl.core.noise import Draw
 from purerl.core.trees import Tree, tree_index, tree_leaves, tree_map, tree_replace
-from purerl.training.compiler import Kernel
+from purerl.training.compiler import BFloat16Products, Kernel
 
 
 class Mirror(Generic[Tree]):
@@ -63,8 +64,11 @@ class NoiseBuffer(Mirror[Any]):
 
 
 class Lockstep:
-    def __init__(self, members: int, device: torch.device, vmap: bool = True) -> None:
+    def __init__(
+        self, members: int, device: torch.device, vmap: bool = True, bf16: bool = False
+    ) -> None:
         self.members, self.device, self.vmap = members, device, vmap
+        self.precision = BFloat16Products if bf16 else contextlib.nullcontext
 
     def repeat(self, tree: Tree) -> Tree:
         """A copy of the tree for each member, on the device."""
@@ -106,13 +110,14 @@ class Lockstep:
                 )
                 return leaves[0]  # vmap insists on a result.
 
-            if self.members == 1:
-                for_one(*tensors[:count])
-            elif self.vmap:
-                torch.vmap(for_one)(*tensors[:count])
-            else:
-                for seat in range(self.members):
-                    for_one(*(tensor[seat] for tensor in tensors[:count]))
+            with self.precision():
+                if self.members == 1:
+                    for_one(*tensors[:count])
+                elif self.vmap:
+                    torch.vmap(for_one)(*tensors[:count])
+                else:
+                    for seat in range(self.members):
+                        for_one(*(tensor[seat] for tensor in tensors[:count]))
             return notes
 
         return Kernel(name, for_all, tree_leaves((own, shared)))

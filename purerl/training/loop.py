@@ -13,6 +13,7 @@ from purerl.envs.source import require_legal_actions
 from purerl.runs.folder import RunFolder
 from purerl.training.allocator import reusing_memory
 from purerl.training.compiler import compile_kernels
+from purerl.training.crowding import yielding_when_crowded
 from purerl.training.journal import Journal, versions
 from purerl.training.learner import Learner
 from purerl.training.lockstep import Lockstep
@@ -64,7 +65,7 @@ class Population:
             stack.callback(self._close_members)
             try:
                 self.start()
-                with stop, reusing_memory():
+                with stop, reusing_memory(), yielding_when_crowded():
                     self._loop(stop)
             except Exception as error:  # In code that all members share.
                 for journal in self.journals.values():
@@ -167,7 +168,12 @@ class Population:
         obstacle = next(
             filter(None, (agent.nets.vmap_obstacle for agent in plan.agents.values())), None
         )
-        lockstep = Lockstep(self.size, torch.device(experiment.device), vmap=obstacle is None)
+        lockstep = Lockstep(
+            self.size,
+            torch.device(experiment.device),
+            vmap=obstacle is None,
+            bf16=experiment.precision == "bf16",
+        )
         kind = OnPolicyLearner if isinstance(experiment.algo, OnPolicy) else OffPolicyLearner
         self.learners: dict[str, Learner] = {
             team: kind(
@@ -185,7 +191,7 @@ class Population:
             self.listener.note(note)
 
         began = time.perf_counter()
-        compiled = experiment.compile is not False and self._compile(plan, obstacle)
+        compiled = self._speed_up(plan, obstacle)
         seconds = time.perf_counter() - began
         runtime = {
             "compiled": compiled,
@@ -198,14 +204,19 @@ class Population:
         self._each(lambda member: self.journals[member.seat].start(member, runtime, seconds))
         self.listener.phase("training")
 
-    def _compile(self, plan: Plan, obstacle: str | None) -> bool:
+    def _speed_up(self, plan: Plan, obstacle: str | None) -> bool:
+        """Returns whether the kernels are compiled."""
         kernels = []
         for team, learner in self.learners.items():
             sides = [member.sides[team] for member in self.live.values() if member.sides]
             for kernel in (*learner.kernels, *(side.collector.kernel for side in sides)):
                 kernel.name = f"{team}/{kernel.name}"  # Teams may differ in more than shapes.
                 kernels.append(kernel)
+                if not plan.has_user_code:
+                    kernel.use_tape()
         experiment = plan.experiment
+        if experiment.compile is False:
+            return False
         description = (
             None if plan.has_user_code else [experiment.program_shapes(), plan.task.shapes()]
         )

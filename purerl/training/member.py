@@ -77,7 +77,7 @@ class Member:
                 self._open()
                 self._restart_episodes()
         learner = self.learners[self.team]
-        if self._numbers_vary:
+        if self._numbers_vary or learner.is_warming_up(self.seat):
             learner.set_numbers(self.seat, self.numbers(self.team))
         learner.collector.noise.draw(self.seat, self.streams["actions"])
         if self.source:

@@ -7,7 +7,7 @@ import numpy as np
 
 from purerl.algos.base import OffPolicy
 from purerl.core.errors import PurerlError
-from purerl.core.trees import tree_map
+from purerl.core.trees import tree_index, tree_map
 from purerl.envs.source import Outcomes
 from purerl.runs.checkpoints import Checkpoints
 from purerl.training.learner import Generators, Learner
@@ -27,9 +27,6 @@ class OffPolicyLearner(Learner):
                 f"algo.replay_size must be at least {4 * self.slots} for this many environments."
             )
         self.algo = algo
-        self.replays = [
-            Replay(agent.spec, algo.replay_size, self.slots) for _ in range(lockstep.members)
-        ]
         self.counted = [algo.warmup_steps] * lockstep.members
         """The steps up to which each member has had its updates."""
         time, sequences = (
@@ -42,6 +39,16 @@ class OffPolicyLearner(Learner):
         )
         no_steps: Any = np.zeros((time, sequences), bool)
         self.batch = lockstep.mirror(as_batch(*shape)._replace(burn_in=no_steps))
+        apart = self.batch.is_apart
+        self.replays = [
+            Replay(agent.spec, algo.replay_size, self.slots, lockstep.device if apart else None)
+            for _ in range(lockstep.members)
+        ]
+        seats = range(lockstep.members)
+        self._arrivals = [tree_index(self.rollout, seat) if apart else None for seat in seats]
+        self._batches = [
+            tree_index(self.batch.device if apart else self.batch.host, seat) for seat in seats
+        ]
         self.noise = lockstep.noise(agent.noise(time, sequences), 1)
         own_buffers = (self.state, self.totals.device, self.numbers.device, self.batch.device)
         self.update = lockstep.kernel(
@@ -71,7 +78,7 @@ class OffPolicyLearner(Learner):
     def _run_updates(self, generators: Generators, steps: Mapping[int, int]) -> None:
         owed = {}
         for seat in generators:
-            self.replays[seat].add(self.collector.rollouts[seat])
+            self.replays[seat].add(self.collector.rollouts[seat], self._arrivals[seat])
             if steps[seat] > self.counted[seat] and self.replays[seat].can_sample():
                 before, after = (
                     int(n * self.algo.updates_per_step) for n in (self.counted[seat], steps[seat])
@@ -81,10 +88,9 @@ class OffPolicyLearner(Learner):
             for seat, count in owed.items():
                 if count > done:
                     self.replays[seat].sample(
-                        generators[seat], self.batch.members[seat], self.agent.burn_in
+                        generators[seat], self._batches[seat], self.agent.burn_in
                     )
                     self.noise.draw(seat, generators[seat])
-            self.batch.upload()
             self.noise.upload()
             with self.pausing([seat for seat in generators if owed.get(seat, 0) <= done]):
                 self.update.run()

@@ -4,12 +4,16 @@ A row holds an observation and, once it is known, the step taken from it. `follo
 row of the next observation, and `previous` to the slot's last step before this one. So an episode's
 final observation is a row with no step. Rows are numbered from the start of the run, and row `n`
 lives at `n % capacity`.
+
+The links are arrays on the host, so that choosing rows never waits for a GPU. What the rows hold
+is arrays too, or tensors on a device with memory of its own.
 """
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from purerl.core.spaces import Array
 from purerl.core.spec import Spec
@@ -20,6 +24,7 @@ from purerl.runs.files import write_file
 NONE = -1
 CHUNK_BYTES = 64 * 2**20
 STEP_FIELDS = ("start", "action", "reward", "terminated", "truncated")
+LINKS = ("following", "previous")
 
 
 def _columns(spec: Spec, rows: int) -> dict[str, Array]:
@@ -27,7 +32,7 @@ def _columns(spec: Spec, rows: int) -> dict[str, Array]:
     if spec.masked:
         columns["mask"] = np.zeros((rows, spec.choices), bool)
     columns |= {name: np.zeros(rows, bool) for name in ("start", "terminated", "truncated")}
-    columns |= {name: np.zeros(rows, np.int64) for name in ("following", "previous")}
+    columns |= {name: np.zeros(rows, np.int64) for name in LINKS}
     return columns | {
         "action": np.zeros((rows, spec.action_size), np.float32),
         "reward": np.zeros(rows, np.float32),
@@ -39,9 +44,16 @@ def row_bytes(spec: Spec) -> int:
 
 
 class Replay:
-    def __init__(self, spec: Spec, capacity: int, slots: int) -> None:
-        self.spec, self.capacity = spec, capacity
-        self.columns = _columns(spec, capacity)
+    def __init__(
+        self, spec: Spec, capacity: int, slots: int, device: torch.device | None = None
+    ) -> None:
+        self.spec, self.capacity, self.device = spec, capacity, device
+        self.columns: dict[str, Any] = {
+            name: column
+            if device is None or name in LINKS
+            else torch.zeros_like(torch.from_numpy(column), device=device)
+            for name, column in _columns(spec, capacity).items()
+        }
         self._sights = [
             column
             for name, column in self.columns.items()
@@ -59,18 +71,19 @@ class Replay:
     def oldest(self) -> int:
         return max(0, self.written - self.capacity)
 
-    def add(self, rollout: Batch) -> None:
-        """rollout: NumPy arrays, `[time, slot, ...]`."""
-        data: Any = rollout
+    def add(self, rollout: Batch, on_device: Batch | None = None) -> None:
+        """rollout: NumPy arrays, `[time, slot, ...]`; on_device: its twin, if rows are there."""
+        flags: Any = rollout
+        data: Any = on_device or rollout
         now, after = (
             _sights(data.observation, data.mask),
             _sights(data.next_observation, data.next_mask),
         )
-        for t, valid in enumerate(data.valid):
+        for t, valid in enumerate(flags.valid):
             slots = valid.nonzero()[0]
             # An open row is also given up if this tick's own rows could overwrite it.
             lost = self.open_rows[slots] < max(0, self.written + 2 * len(slots) - self.capacity)
-            if len(fresh := slots[data.start[t, slots] | lost]):
+            if len(fresh := slots[flags.start[t, slots] | lost]):
                 self.open_rows[fresh] = self._append(now, t, fresh)
             rows, following = self.open_rows[slots], self._append(after, t, slots)
             at = rows % self.capacity
@@ -97,7 +110,7 @@ class Replay:
             )
         real = rows >= self.oldest
         at = np.where(real, rows, rows[-1]) % self.capacity
-        following = self.columns["following"][at] % self.capacity
+        at, following = map(self._placed, (at, self.columns["following"][at] % self.capacity))
         pairs = zip(
             self._sights,
             _sights(out.observation, out.mask),
@@ -105,13 +118,13 @@ class Replay:
             strict=True,
         )
         for column, now, after in pairs:
-            column.take(at, 0, now, "clip")
-            column.take(following, 0, after, "clip")
+            _gather(column, at, now)
+            _gather(column, following, after)
         for name in STEP_FIELDS:
-            self.columns[name].take(at, 0, getattr(out, name), "clip")
-        out.valid[:] = real
+            _gather(self.columns[name], at, getattr(out, name))
+        out.valid[:] = self._placed(real)
         if burn_in:
-            out.burn_in[:burn_in], out.valid[:burn_in] = real[:burn_in], False
+            out.burn_in[:burn_in], out.valid[:burn_in] = out.valid[:burn_in], False
 
     def save(self, folder: Path, prefix: str) -> dict[str, Any]:
         """Write the rows that changed since the last save as chunks, and return the rest."""
@@ -122,10 +135,8 @@ class Replay:
             at = np.arange(first, end) % self.capacity
             name = f"{prefix}-{self.written:012d}-{first:012d}.safetensors"
             if (name, end) not in chunks:
-                write_file(
-                    folder / name,
-                    {"first": first, "columns": {k: c[at] for k, c in self.columns.items()}},
-                )
+                rows = {k: torch.as_tensor(c[at]).cpu().numpy() for k, c in self.columns.items()}
+                write_file(folder / name, {"first": first, "columns": rows})
                 chunks.append((name, end))
         state = {
             "chunks": chunks,
@@ -141,7 +152,8 @@ class Replay:
             chunk = checkpoints.read_chunk(name)
             at = np.arange(chunk["first"], end) % self.capacity
             for key, column in self.columns.items():
-                column[at] = chunk["columns"][key]
+                rows = chunk["columns"][key]
+                column[at] = rows if key in LINKS else self._placed(rows)
         self._restore_counters(state)
 
     def _restore_counters(self, state: dict[str, Any]) -> None:
@@ -150,6 +162,9 @@ class Replay:
         self._unsaved_from = int(
             self.open_rows.min(where=self.open_rows >= self.oldest, initial=self.written)
         )
+
+    def _placed(self, array: Array) -> Any:
+        return array if self.device is None else torch.from_numpy(array).to(self.device)
 
     def _append(self, sights: tuple[Array, ...], t: int, slots: Array) -> Array:
         rows = np.arange(self.written, self.written + len(slots))
@@ -168,6 +183,13 @@ class Replay:
                 [found, rows[self.columns["following"][rows % self.capacity] != NONE]]
             )
         return found[:count]
+
+
+def _gather(column: Any, rows: Any, out: Any) -> None:
+    if isinstance(column, np.ndarray):
+        column.take(rows, 0, out, "clip")
+    else:
+        out.copy_(column[rows])
 
 
 def _sights(observation: tuple[Array, ...], mask: Array | None) -> tuple[Array, ...]:

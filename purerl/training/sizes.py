@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 import psutil
+import torch
 
 from purerl.algos.base import OffPolicy, OnPolicy
 from purerl.config import Experiment
@@ -21,7 +22,9 @@ BYTES_PER_WEIGHT = (
 BYTES_PER_COPY = 8_000  # The lightest of Gymnasium environments.
 
 
-def usable_memory() -> int:
+def usable_memory(device: str = "cpu") -> int:
+    if device != "cpu":
+        return int(USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory)
     limits = [psutil.virtual_memory().total]
     container = Path("/sys/fs/cgroup/memory.max")
     if container.is_file() and (text := container.read_text().strip()).isdigit():
@@ -53,7 +56,7 @@ class Sizes:
         return sum(self.needs.values())
 
     def require_room(self) -> None:
-        room = usable_memory()
+        room = usable_memory(self.experiment.device)
         if self.total <= room:
             return
         key = max(self.needs, key=lambda name: self.needs[name])

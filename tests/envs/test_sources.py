@@ -196,3 +196,18 @@ def test_a_tensor_environment_truncates_and_keeps_the_true_next_observation(tmp_
     assert [
         np.flatnonzero(x).tolist() for x in (~follows, rollout.truncated[:, 0], rollout.start[:, 0])
     ] == [[199], [199], [0, 200]]
+
+
+class OnlyLegal(gymnasium.Wrapper):
+    def step(self, action):
+        assert self.unwrapped.action_mask(self.unwrapped.s)[action]
+        return super().step(action)
+
+
+@pytest.mark.parametrize("algo", ["ppo", {"name": "sac", "updates_per_step": 0.01}])
+def test_taxi_is_never_sent_a_forbidden_action(train, algo):
+    settings = {"total_steps": 4_096, "net": {"hidden": [8]}, "eval": {"episodes": 2}}
+    env = {"id": "Taxi-v4", "wrappers": [OnlyLegal]}
+    assert train(algo, env, **settings).summary["status"] == "finished"
+    with pytest.raises(AssertionError):
+        train(algo, env | {"use_masks": False}, **settings)

@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import signal
@@ -10,9 +11,12 @@ import pytest
 import torch
 
 import purerl
+from purerl.cli import main
+from purerl.config import Experiment
 from purerl.runs.folder import RunFolder
 from purerl.sweep import pool
 from purerl.sweep.plugin import PopulationLauncher
+from purerl.sweep.trials import identity, most_trials
 from tests.algos.test_purity import EVERYTHING
 from tests.helpers import (
     EAGER,
@@ -267,3 +271,19 @@ def test_a_users_algorithm_sees_each_members_numbers_as_its_fields():
         (2, 0.25),
         (2, 0.5),
     ]
+
+
+@pytest.mark.parametrize(
+    "grid", [["seed=range(1000000000000)"], ["seed=range(9000)", "algo.lr=range(0,1,0.0001)"]]
+)
+def test_too_many_trials_are_refused_before_they_are_listed(grid):
+    with pytest.raises(SystemExit, match=f"Run up to {most_trials():,} at a time"):
+        main(["train", "-m", *grid])
+    with pytest.raises(purerl.PurerlError, match="would not fit"):
+        purerl.train_many({"seed": seed} for seed in itertools.count())
+    assert not [*Path().iterdir()]
+
+
+def test_a_trial_keeps_the_name_that_format_1_gave_it():
+    assert identity(Experiment()) == "2f2f6bdd8c"
+    assert identity(Experiment(precision="bf16")) != identity(Experiment())

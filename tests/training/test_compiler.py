@@ -7,13 +7,14 @@ import torch
 
 import purerl
 from purerl.core.trees import tree_leaves
-from purerl.training.compiler import Kernel, cache, compile_kernels, door, rewrites
-from purerl.training.lockstep import Mirror
+from purerl.training.compiler import Kernel, cache, compile_kernels, cuda, door, inductor, rewrites
+from purerl.training.lockstep import Lockstep, Mirror
 from tests.algos.test_purity import DEMOS, EVERYTHING
 from tests.helpers import assert_same_bits, assert_trees_close, collected, command
 
 SGD = {"optimizer": "sgd", "lr": 1.0, "max_grad_norm": None, "epochs": 1}
 """A step that is the gradient itself."""
+ROUNDING = {"atol": 2e-5, "rtol": 1e-3}
 IMAGES = {
     "id": "tests.tasks:Cue",
     "kwargs": {"observation": "image", "action": "masked", "delay": 1},
@@ -73,21 +74,106 @@ CASES = {
 }
 
 
+def after_learning(folder, members, settings, rounds=1):
+    learner = collected(folder, members, **settings)
+    for done in range(rounds):
+        learner.learn(
+            {seat: np.random.default_rng(seat) for seat in range(members)},
+            dict.fromkeys(range(members), (done + 1) * learner.rollout.valid[0].numel()),
+        )
+    assert (learner.state.updates == rounds).all()
+    return learner.rollout, learner.state, learner.totals.device
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_compiled_equals_eager_in_rollout_gradients_and_state(tmp_path, case):
     """The optimiser's state is part of the state, and its first moment is the gradient."""
     members, settings = CASES[case]
-    results = []
-    for mode in (False, True):
-        learner = collected(tmp_path / str(mode), members, compile=mode, **settings)
-        learner.learn(
-            {seat: np.random.default_rng(seat) for seat in range(members)},
-            dict.fromkeys(range(members), learner.rollout.valid[0].numel()),
-        )
-        assert (learner.state.updates == 1).all()
-        results.append((learner.rollout, learner.state, learner.totals.device))
-    assert_trees_close(*results, atol=2e-5, rtol=1e-3)
+    results = [
+        after_learning(tmp_path / str(mode), members, settings | {"compile": mode})
+        for mode in (False, True)
+    ]
+    assert_trees_close(*results, **ROUNDING)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_tape_repeats_what_the_python_does(tmp_path, monkeypatch, case):
+    taped = after_learning(tmp_path / "taped", *CASES[case], rounds=3)
+    monkeypatch.setattr(Kernel, "use_tape", lambda self: None)
+    plain = after_learning(tmp_path / "plain", *CASES[case], rounds=3)
+    assert_trees_close(taped, plain, **ROUNDING)
+
+
+def test_a_users_python_runs_on_every_eager_update(train):
+    calls = []
+
+    class Counting(purerl.A2C):
+        def value_loss(self, *arguments):
+            calls.append(None)
+            return super().value_loss(*arguments)
+
+    train(Counting(), total_steps=200)
+    assert len(calls) == 5
+
+
+@pytest.mark.parametrize("mode", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_bf16_rounds_wide_products_and_their_gradients_and_nothing_else(mode):
+    def rounded(x):
+        return x.bfloat16().float()
+
+    def procedure(x, weight, wide, narrow, gradient):
+        wide.copy_(x @ weight)
+        narrow.copy_(x @ weight[:, :8])
+        gradient.copy_(torch.func.grad(lambda w: (x @ w * x).sum())(weight))
+
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(2, 32, 32, generator=generator) for _ in range(2))
+    results = [torch.zeros(2, 32, width) for width in (32, 8, 32)]
+    lockstep = Lockstep(2, torch.device("cpu"), bf16=True)
+    kernel = lockstep.kernel("products", procedure, (x, weight, *results))
+    assert not mode or compile_kernels([kernel], None, 1, lambda: None) is None
+    kernel.run()
+    wide, narrow, gradient = results
+    torch.testing.assert_close(narrow, x @ weight[..., :8])
+    for result, left, right in ((wide, x, weight), (gradient, x.mT, x)):
+        expected = rounded(left) @ rounded(right)
+        torch.testing.assert_close(result, expected, rtol=2**-8, atol=1e-5)
+        assert (result - expected).abs().mean() < (result - left @ right).abs().mean()
+
+
+def test_bf16_trains_images_with_memory_and_keeps_float32_weights(tmp_path):
+    members, settings = CASES["sac-images-memory-population"]
+    low, exact = (
+        after_learning(tmp_path / precision, members, settings | {"precision": precision})[1]
+        for precision in ("bf16", "float32")
+    )
+    assert {leaf.dtype for leaf in tree_leaves(low.params)} == {torch.float32}
+    gradients = [state.optimizer["critic"].mean for state in (low, exact)]
+    assert 0 < torch.dist(*gradients) < 0.1 * gradients[1].norm()
+
+
+@pytest.mark.slow
+def test_an_index_out_of_range_in_compiled_code_is_an_exception():
+    values, index = torch.arange(4.0), torch.tensor([1])
+    kernel = Kernel(
+        "pick", lambda x, i, out: out.copy_(x[i]) is None or None, [values, index, torch.zeros(1)]
+    )
+    assert compile_kernels([kernel], None, 1, lambda: None) is None
+    index += 3
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        kernel.run()
+
+
+@pytest.mark.slow
+def test_the_warm_up_for_a_cuda_graph_leaves_the_tensors_as_they_were(monkeypatch):
+    monkeypatch.setattr(cuda, "capture", lambda call, device: (call(), call)[1])
+    count = torch.zeros(2)
+    kernel = Kernel("count", lambda x: x.add_(1) is None or None, [count])
+    assert cuda.compile_and_capture([kernel], [inductor.trace(kernel)]) is None
+    assert count.tolist() == [0, 0]
+    kernel.run()
+    assert count.tolist() == [1, 1]
 
 
 @pytest.mark.slow
@@ -122,7 +208,7 @@ def test_an_edit_is_compiled_anew_and_a_damaged_entry_is_rebuilt(tmp_path, monke
         return value.tolist()
 
     assert result(torch.tensor([2.0, 3])) == [2, 3]
-    (library,) = tmp_path.glob("cache/kernels/*/kernel.so")
+    (library,) = tmp_path.glob("cache/kernels/*/loops.so")
     assert (tmp_path / "cache").stat().st_mode & 0o077 == 0
     damaged = library.read_bytes()[:1000]
     library.unlink()
@@ -151,7 +237,7 @@ def test_a_cache_that_cannot_be_written_gives_way_to_a_temporary_one(tmp_path, m
     (tmp_path / "file").touch()
     monkeypatch.setenv("PURERL_CACHE", str(tmp_path / "file/cache"))
     entry = cache.Entry("key")
-    entry.store({"kernel.so": Path(__file__)}, {"metrics": []})
+    entry.store([Path(__file__)], {"metrics": []})
     assert cache.Entry("key").notes() == {"metrics": []}
 
 
@@ -179,7 +265,22 @@ def test_the_rewritten_tanh_is_exact_to_rounding():
     assert rewrites.tanh(x).abs().max() <= 1
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", CASES)
+def test_cuda_graphs_equal_the_cpu(tmp_path, monkeypatch, case):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    members, settings = CASES[case]
+    on_gpu = after_learning(
+        tmp_path / "gpu", members, settings | {"device": "cuda", "compile": True}
+    )
+    on_cpu = after_learning(tmp_path / "cpu", members, settings)
+    assert_trees_close(on_gpu, on_cpu, atol=1e-4, rtol=1e-2, check_device=False)
+
+
+@needs_gpu
 @pytest.mark.parametrize("algo", ["ppo", {"name": "sac", "warmup_steps": 64}])
 def test_a_run_moves_between_gpu_and_cpu(train, algo):
     run = train(algo, "Pendulum-v1", device="cuda", compile=True, total_steps=1_024)

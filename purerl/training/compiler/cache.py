@@ -10,6 +10,7 @@ import json
 import os
 import platform
 import shutil
+import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,6 @@ from purerl.runs.folder import replacing
 
 PACKAGE = Path(__file__).parents[2]
 PROGRAM_SOURCES = ("core", "nets", "algos", "envs", "training")
-LIBRARY = "kernel.so"
 
 
 def digest(*parts: Any) -> str:
@@ -35,10 +35,9 @@ def source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def machine(device: torch.device) -> list[Any]:
-    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+def machine() -> list[Any]:
     features = {k: v for k, v in torch.cpu.get_capabilities().items() if not k.startswith("num_")}
-    return [torch.__version__, platform.machine(), platform.libc_ver(), features, gpu]
+    return [torch.__version__, sysconfig.get_config_var("SOABI"), platform.libc_ver(), features]
 
 
 def cache_folder() -> Path:
@@ -57,10 +56,6 @@ class Entry:
             self.folder = Path(_spare_folder().name) / key
             self.folder.mkdir(exist_ok=True)
 
-    @property
-    def library(self) -> Path:
-        return self.folder / LIBRARY
-
     def lock(self) -> filelock.BaseFileLock:
         return filelock.FileLock(self.folder / "lock")
 
@@ -71,18 +66,19 @@ class Entry:
             whole = all(
                 _checksum(self.folder / name) == value for name, value in manifest["files"].items()
             )
-            return dict(manifest["notes"]) if whole and LIBRARY in manifest["files"] else None
+            return dict(manifest["notes"]) if whole and manifest["files"] else None
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
-    def store(self, files: dict[str, Path], notes: dict[str, Any]) -> None:
-        for name, path in files.items():
-            with replacing(self.folder / name) as partial:
+    def store(self, files: list[Path], notes: dict[str, Any]) -> None:
+        for path in files:
+            with replacing(self.folder / path.name) as partial:
                 shutil.copy(path, partial)
-        manifest = {
-            "files": {name: _checksum(path) for name, path in files.items()},
-            "notes": notes,
-        }
+        self.seal(files, notes)
+
+    def seal(self, files: list[Path], notes: dict[str, Any]) -> None:
+        """Declare the entry whole."""
+        manifest = {"files": {path.name: _checksum(path) for path in files}, "notes": notes}
         with replacing(self.folder / "manifest.json") as partial:
             partial.write_text(json.dumps(manifest))
 
@@ -96,4 +92,5 @@ class Entry:
 
 
 def _checksum(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,28 +1,41 @@
 """Tracing and building, with Inductor's settings for small programs."""
 
 import contextlib
+import copy
 import hashlib
 import logging
 import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NoReturn
 from unittest import mock
 
+import sympy
 import torch
-import torch._inductor.compile_fx
 from torch import Tensor
-from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.graph import GraphLowering
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from purerl.training.compiler.cache import LIBRARY
+from purerl.training.compiler.kernel import Kernel
+from purerl.training.compiler.native import FLAGS, build_library
 from purerl.training.compiler.passes import tidy
+from purerl.training.compiler.program import CONSTANTS, LIBRARY, SOURCE
 from purerl.training.compiler.rewrites import CPU_REWRITES
+from purerl.training.compiler.source import split
 
-if TYPE_CHECKING:
-    from purerl.training.compiler.door import Kernel
+SETTINGS: dict[str, Any] = FLAGS | {
+    "cpp.min_chunk_size": 8_192,
+    "post_grad_custom_pre_pass": tidy,
+    "alignment_asserts": False,
+    "layout_optimization": False,
+    "pattern_matcher": False,
+    "graph_partition": False,
+    "fx_graph_cache": False,
+    "compile_threads": 1,
+}
 
 
 @contextlib.contextmanager
@@ -37,18 +50,16 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def trace(kernel: "Kernel") -> GraphModule:
+def trace(kernel: Kernel) -> GraphModule:
     """Call the procedure once, on tensors that have shapes and no data."""
-
-    def flat(*tensors: Tensor) -> tuple[()]:
-        kernel.notes = kernel.procedure(*tensors) or {}
-        return ()
-
     rewrites = CPU_REWRITES if kernel.tensors[0].is_cpu else {}
     with _quietly():
-        graph = make_fx(flat, rewrites, tracing_mode="fake", _allow_non_fake_inputs=True)(
-            *kernel.tensors
-        )
+        graph = make_fx(
+            lambda *tensors: kernel.call(*tensors),
+            rewrites,
+            tracing_mode="fake",
+            _allow_non_fake_inputs=True,
+        )(*kernel.tensors)
     if any(node.target is torch.ops.aten._local_scalar_dense.default for node in graph.graph.nodes):
         raise RuntimeError("it turns a tensor into a Python number")
     return graph
@@ -64,40 +75,51 @@ def fingerprint(graph: GraphModule) -> str:
 
 
 @contextlib.contextmanager
-def build(graph: GraphModule, tensors: list[Tensor], threads: int) -> Iterator[dict[str, Path]]:
-    """The files of the compiled program, by the names under which they load."""
-    with tempfile.TemporaryDirectory(prefix="purerl-") as scratch:
-        library = Path(scratch, LIBRARY)
-        options: dict[str, Any] = {
-            "aot_inductor.output_path": str(library),
-            "aot_inductor.precompile_headers": False,
-            "aot_inductor.enable_line_tables": False,
-            "cpp.threads": threads,
-            "cpp.min_chunk_size": 8_192,
-            "cpp.vec_isa_ok": True,
-            "cpp.enable_floating_point_contract_flag": "fast",
-            "post_grad_custom_pre_pass": tidy,
-            "size_asserts": False,
-            "alignment_asserts": False,
-            "layout_optimization": False,
-            "pattern_matcher": False,
-        }
-        known = torch._inductor.config.get_config_copy()
-        # The tensors never change, so checks of their shapes would only be more C++ to compile.
-        no_checks = mock.patch.object(
-            CppWrapperCpu, "generate_input_output_runtime_checks", _no_input_checks
-        )
-        with _quietly(), no_checks, mock.patch.dict("os.environ", TORCHINDUCTOR_CACHE_DIR=scratch):
-            torch._inductor.aot_compile(
-                graph, tuple(tensors), options={k: v for k, v in options.items() if k in known}
-            )
-        # A program that calls operators through the dispatcher lists them in a file beside it.
-        operators = [
-            path for path in Path(scratch).glob("*.json") if not path.stem.endswith("metadata")
-        ]
-        yield {LIBRARY: library} | {library.with_suffix(".json").name: path for path in operators}
+def build(graph: GraphModule, tensors: list[Tensor], threads: int) -> Iterator[list[Path]]:
+    """The files that `program.load` needs."""
+    known = torch._inductor.config.get_config_copy()
+    settings = {k: v for k, v in (SETTINGS | {"cpp.threads": threads}).items() if k in known}
+    with (
+        tempfile.TemporaryDirectory(prefix="purerl-") as scratch,
+        mock.patch.dict("os.environ", TORCHINDUCTOR_CACHE_DIR=scratch),
+        torch._inductor.config.patch(settings),
+        mock.patch("sympy.simplify", sympy.expand),  # Enough for indices, and far quicker.
+        _quietly(),
+    ):
+        library, source, data = (Path(scratch, name) for name in (LIBRARY, SOURCE, CONSTANTS))
+        flat, closed_over = _with_constants_as_inputs(graph)
+        module, constants = _write_module(flat, [*closed_over, *tensors])
+        cpp, python = split(module, constants)
+        build_library(library, cpp)
+        source.write_text(python)
+        torch.save((closed_over, constants), data)
+        yield [library, source, data]
 
 
-def _no_input_checks(wrapper: CppWrapperCpu) -> None:
-    write = getattr(wrapper.prefix, "splice_aot", wrapper.prefix.splice)
-    write("#define __check_inputs_outputs(...)\n")
+def _with_constants_as_inputs(graph: GraphModule) -> tuple[GraphModule, list[Tensor]]:
+    """They come before the other inputs."""
+    nodes, constants = copy.deepcopy(graph.graph), []
+    for node in nodes.find_nodes(op="get_attr"):
+        constants.insert(0, getattr(graph, node.target).detach().clone())
+        with nodes.inserting_before():
+            node.replace_all_uses_with(nodes.placeholder(f"constant{len(constants)}"))
+        nodes.erase_node(node)
+    return GraphModule({}, nodes), constants
+
+
+class _Written(BaseException):
+    """Carries the module out of Inductor, before that would build it."""
+
+
+def _write_module(graph: GraphModule, tensors: list[Tensor]) -> tuple[str, dict[str, Tensor]]:
+    def hand_over(lowering: GraphLowering) -> NoReturn:
+        if len(lowering.graph.find_nodes(op="placeholder")) != len(tensors):
+            raise RuntimeError("two of the kernel's tensors share memory")
+        raise _Written(lowering.codegen()[0].value, dict(lowering.constants))
+
+    try:
+        with mock.patch.object(GraphLowering, "compile_to_module", hand_over), torch.no_grad():
+            compile_fx(graph, tensors)
+    except _Written as written:
+        return written.args
+    raise RuntimeError("Inductor wrote no program")

@@ -5,15 +5,19 @@ from typing import Any
 
 import torch
 import torch._inductor.test_operators
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
+
+from purerl.training.compiler.rewrites import NARROW
 
 aten = torch.ops.aten
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 BROADCAST = 16
+SWAP = [0, 2, 1]
 
 
 def tidy(graph: Graph) -> None:
     _skip_split_then_join(graph)
+    _transpose_inside_products(graph)
     _merge_repeated_work(graph)
     _store_reused_values(graph)
 
@@ -46,6 +50,32 @@ def _before_reshaping(node: Any) -> Any:
     return _before_reshaping(node.args[0]) if node.target in RESHAPES else node
 
 
+def _transpose_inside_products(graph: Graph) -> None:
+    """Under `vmap` a weight's gradient comes out transposed. BLAS can turn it for nothing."""
+    for node in graph.find_nodes(op="call_function", target=aten.permute.default):
+        source: Any = node.args[0]
+        while source.target in RESHAPES and len(source.users) == 1:
+            source = source.args[0]
+        value = node.meta["val"]
+        if (
+            source.target is aten.bmm.default
+            and len(source.users) == 1
+            and list(node.args[1]) == SWAP
+            and source.meta["val"].mT.shape == value.shape
+            and value.shape[-1] >= min(value.shape[-2], NARROW)
+        ):
+            with graph.inserting_before(node):
+                left, right = (_call(graph, aten.permute.default, x, SWAP) for x in source.args)
+                node.replace_all_uses_with(_call(graph, aten.bmm.default, right, left))
+    graph.eliminate_dead_code()
+
+
+def _call(graph: Graph, operation: Any, *arguments: Any) -> Node:
+    node = graph.call_function(operation, arguments)
+    node.meta["val"] = operation(*map_arg(arguments, lambda each: each.meta["val"]))
+    return node
+
+
 def _merge_repeated_work(graph: Graph) -> None:
     """Compute once what the source says twice, such as a pass for both action and memory."""
     seen: dict[str, Node] = {}
@@ -64,21 +94,25 @@ def _merge_repeated_work(graph: Graph) -> None:
 
 def _store_reused_values(graph: Graph) -> None:
     """Inductor folds a formula into each loop that reads it. So it would work out Adam's bias
-    correction again for every weight, and write out Adam's step again for every layer.
+    correction again for every weight, write out Adam's step again for every layer, and gather a
+    minibatch again for every term of the loss.
     """
     for node in list(graph.nodes):
-        if not _is_pointwise(node):
-            continue
-        value = node.meta["val"]
-        split = any(user.target is aten.split_with_sizes.default for user in node.users)
-        if split or any(
-            _is_pointwise(u) and u.meta["val"].numel() >= BROADCAST * value.numel()
-            for u in node.users
-        ):
+        if node.target is aten.index.Tensor or (_is_pointwise(node) and _is_reread(node)):
             with graph.inserting_after(node):
                 stored = graph.call_function(torch.ops._inductor_test.realize.default, (node,))
             stored.meta = node.meta.copy()
             node.replace_all_uses_with(stored, lambda user, stored=stored: user is not stored)
+
+
+def _is_reread(node: Node) -> bool:
+    spread = BROADCAST * node.meta["val"].numel()
+    return any(
+        user.target is aten.split_with_sizes.default
+        or (user.target in (*RESHAPES, aten.unsqueeze.default) and _is_reread(user))
+        or (_is_pointwise(user) and user.meta["val"].numel() >= spread)
+        for user in node.users
+    )
 
 
 def _is_pointwise(node: Node) -> bool:

@@ -32,7 +32,7 @@ def tanh(x: Tensor) -> Any:
         return NotImplemented
     x = x.clamp(-TANH_SATURATES, TANH_SATURATES)
     square = x * x
-    return x * _polynomial(square, TANH_ODD) / _polynomial(square, TANH_EVEN)
+    return _laid_out(x * _polynomial(square, TANH_ODD) / _polynomial(square, TANH_EVEN))
 
 
 def _laid_out(x: Tensor) -> Tensor:
@@ -60,9 +60,29 @@ def addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: flo
     return (left @ right if result is NotImplemented else result) + bias
 
 
+def _channels_last(x: Tensor) -> Tensor:
+    model = torch.empty(x.shape, device="meta", memory_format=torch.channels_last)
+    return force_stride_order(x, model.stride())  # type: ignore[no-any-return]
+
+
+def _on_channels_last(operation: Any, images: int, groups_at: int) -> Callable[..., Any]:
+    """oneDNN would otherwise reorder each image on its way in and out."""
+
+    def rewritten(*arguments: Any) -> Any:
+        first, rest = arguments[:images], arguments[images:]
+        done = all(x.is_contiguous(memory_format=torch.channels_last) for x in first)
+        if done or first[0].dim() != 4 or arguments[groups_at] != 1:
+            return NotImplemented
+        return operation(*map(_channels_last, first), *rest)
+
+    return rewritten
+
+
 CPU_REWRITES: dict[Any, Callable[..., Any]] = {
     aten.tanh.default: tanh,
     aten.mm.default: product,
     aten.bmm.default: product,
     aten.addmm.default: addmm,
+    aten.convolution.default: _on_channels_last(aten.convolution.default, 2, 8),
+    aten.convolution_backward.default: _on_channels_last(aten.convolution_backward.default, 3, 9),
 }

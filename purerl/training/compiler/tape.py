@@ -1,0 +1,62 @@
+"""Eager training without the cost of `grad`, `vmap`, modules and pytrees on every call."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+aten = torch.ops.aten
+RESHAPES = (aten.view.default, aten.expand.default, aten.alias.default, aten.detach.default)
+
+
+class Tape(TorchDispatchMode):
+    """Notes each operation as it really runs. `make_fx` would take a second for the same graph."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._graph = Graph()
+        self._computed = WeakIdKeyDictionary()
+        self._fixed: dict[int, tuple[Node, Tensor]] = {}
+        """Tensors that outlive a call: the kernel's own, constants, and views of either."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if op is aten.scalar_tensor.default or (op.is_view and args[0] not in self._computed):
+            return result
+        if op in RESHAPES and result.shape == args[0].shape and args[0] in self._computed:
+            self._computed[result] = self._computed[args[0]]
+            return result
+        arguments: Any = map_aggregate((args, kwargs or {}), self._node)
+        node = self._graph.call_function(op, *arguments)
+        if isinstance(result, list | tuple):
+            for index, part in enumerate(result):
+                if isinstance(part, Tensor):
+                    self._computed[part] = self._graph.call_function(
+                        operator.getitem, (node, index)
+                    )
+        elif isinstance(result, Tensor) and id(result) not in self._fixed:
+            self._computed[result] = node
+        return result
+
+    def playback(self) -> Callable[[], Any]:
+        self._graph.output(None)
+        self._graph.eliminate_dead_code()
+        tensors = [tensor for _, tensor in reversed(self._fixed.values())]
+        return functools.partial(GraphModule({}, self._graph).forward, *tensors)
+
+    def _node(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value in self._computed:
+            return self._computed[value]
+        if id(value) not in self._fixed:
+            with self._graph.inserting_before():
+                self._fixed[id(value)] = self._graph.placeholder(f"fixed{len(self._fixed)}"), value
+        return self._fixed[id(value)][0]
