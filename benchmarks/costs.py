@@ -3,30 +3,24 @@
 python benchmarks/costs.py
 """
 
-import os
-import tempfile
+from inside import flops, kernels_of, population
+from timing import demonstrations, time_training, warm_up
 
-from kernels import eager_kernels, flops
-from timing import time_training, warm_up
-
-import purerl
-
-DEMOS = "costs-v0"
 GAME = "env.id=classic/tictactoe-v3 net.image_layout=flat total_steps=20480"
 FEATURES = {
     "plain PPO": "",
     "curiosity": "++rewards.curiosity.strength=0.02",
     "RND": "++rewards.rnd.strength=0.02",
-    "GAIL": f"++rewards.gail.demos={DEMOS}",
-    "cloning": f"cloning.demos={DEMOS}",
+    "GAIL": "++rewards.gail.demos={demos}",
+    "cloning": "cloning.demos={demos}",
 }
-CALLS = {"update": 16, "prepare": 1, "act": 128}
+CALLS = {"all/update": 16, "all/prepare": 1, "all/act": 128}
 
 
 def flops_per_iteration(overrides):
-    with tempfile.TemporaryDirectory() as folder:
-        kernels = eager_kernels([word.lstrip("+") for word in overrides.split()], folder)
-        return sum(CALLS[kernel.name] * flops(kernel) for kernel in kernels)
+    with population(f"{overrides} compile=false") as run:
+        run.start()
+        return sum(CALLS[kernel.name] * flops(kernel) for kernel in kernels_of(run))
 
 
 def speed(overrides):
@@ -35,13 +29,11 @@ def speed(overrides):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["MINARI_DATASETS_PATH"] = scratch
-        teacher = purerl.train(total_steps=1, compile=False, run_dir=f"{scratch}/run")
-        purerl.record(teacher.dir, DEMOS, episodes=50)
+    with demonstrations() as demos:
         print("| Feature | Steps a second | Time | Arithmetic |\n|---|---|---|---|")
         plain = None
-        for name, overrides in FEATURES.items():
+        for name, template in FEATURES.items():
+            overrides = template.format(demos=demos)
             own = speed(f"total_steps=2e5 {overrides}"), flops_per_iteration(overrides)
             plain = plain or own
             print(

@@ -1,68 +1,41 @@
-"""Time each kernel eagerly and compiled, and its compilation from an empty cache.
+"""Time each kernel as plain Python, from its tape, and compiled.
 
-python benchmarks/kernels.py [KEY=VALUE ...]     # for example: algo=sac env.id=Pendulum-v1
+python benchmarks/kernels.py [--members N ...] [KEY=VALUE ...]
+python benchmarks/kernels.py algo=sac env.id=Pendulum-v1 device=cuda --members 1 64 2048
 """
 
-import os
-import sys
-import tempfile
-import time
-import timeit
+import argparse
+import functools
 
-import torch
-from omegaconf import OmegaConf
+from inside import flops, kernels_of, population, seconds_per_call
 
-from purerl.config import Experiment
-from purerl.runs.folder import RunFolder
 from purerl.training.allocator import reusing_memory
-from purerl.training.compiler import compile_kernels
-from purerl.training.loop import Population
-from purerl.training.plan import Plan
-from purerl.training.processes import available_cores
-from purerl.training.progress import Display
 
 
-def eager_kernels(overrides, folder):
-    settings = OmegaConf.to_container(OmegaConf.from_dotlist(overrides))
-    plan = Plan(Experiment.parse(settings | {"compile": False}))
-    torch.set_num_threads(threads := plan.threads(1, available_cores()))
-    population = Population([(plan, RunFolder(folder))], Display(0, quiet=True), threads)
-    population.start()
-    return next(iter(population.learners.values())).kernels
-
-
-def flops(kernel):
-    """In matrix products and forward convolutions."""
-    with torch.profiler.profile(with_flops=True) as profile:
-        kernel.run()
-    products = ("aten::mm", "aten::addmm", "aten::bmm", "aten::conv2d")
-    return sum(event.flops for event in profile.key_averages() if event.key in products)
-
-
-def microseconds(kernel):
-    kernel.run()
-    calls, seconds = timeit.Timer(kernel.run).autorange()
-    return 1e6 * seconds / calls
+def rows(overrides, members):
+    with (
+        population(f"{overrides} compile=false", members) as eager,
+        population(f"{overrides} compile=true", members) as compiled,
+        reusing_memory(),
+    ):
+        eager.start()
+        compiled.start()
+        for slow, fast in zip(kernels_of(eager), kernels_of(compiled), strict=True):
+            calls = (functools.partial(slow.call, *slow.tensors), lambda k=slow: k.run(), fast.run)
+            seconds = [seconds_per_call(call) for call in calls]
+            times = " | ".join(f"{1e6 * each:,.0f} µs" for each in seconds)
+            rate = flops(slow) / seconds[-1] / 1e9
+            yield f"| `{fast.name.partition('/')[2]}` | {members} | {times} | {rate:.0f} |"
 
 
 def main():
-    with tempfile.TemporaryDirectory() as scratch, reusing_memory():
-        os.environ["PURERL_CACHE"] = f"{scratch}/cache"
-        print(
-            "| Kernel | Eager | Compiled | Gain | GFLOP/s | Compile time "
-            "|\n|---|---|---|---|---|---|"
-        )
-        for kernel in eager_kernels(sys.argv[1:], scratch):
-            work, eager, began = flops(kernel), microseconds(kernel), time.perf_counter()
-            if reason := compile_kernels(
-                [kernel], "benchmark", torch.get_num_threads(), lambda: None
-            ):
-                sys.exit(reason)
-            seconds, compiled = time.perf_counter() - began, microseconds(kernel)
-            print(
-                f"| {kernel.name} | {eager:,.0f} µs | {compiled:,.0f} µs | {eager / compiled:.1f}x "
-                f"| {work / compiled / 1e3:.0f} | {seconds:.0f} s |"
-            )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--members", type=int, nargs="+", default=[1])
+    options = parser.parse_args()
+    print("| Kernel | Members | Python | Tape | Compiled | GFLOP/s |\n|---|---|---|---|---|---|")
+    for members in options.members:
+        print(*rows(" ".join(options.overrides), members), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ python benchmarks/peers.py sb3 A
 """
 
 import json
+import os
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -52,6 +53,37 @@ def steady_speed(peer, workload, threads):
     began = time.perf_counter()
     model.learn(steps, reset_num_timesteps=False)
     return {"steps_per_second": steps / (time.perf_counter() - began)}
+
+
+def twin_speed(config):
+    """Stable-Baselines3 with the settings of one of purerl's runs, on its better thread count."""
+    import stable_baselines3
+    import tasks
+    import torch
+    from stable_baselines3.common.env_util import make_vec_env
+
+    algo, env, copies = config["algo"], config["env"]["id"], config["env"]["num_envs"]
+    envs = make_vec_env(getattr(tasks, env[6:]) if env.startswith("tasks:") else env, copies)
+    names = {
+        "ppo": {"n_steps": "rollout_steps", "n_epochs": "epochs", "batch_size": "minibatch_size"},
+        "a2c": {"n_steps": "rollout_steps"},
+        "sac": {"batch_size": "batch_size", "learning_starts": "warmup_steps"},
+    }[algo["name"]]
+    model = getattr(stable_baselines3, algo["name"].upper())(
+        "MlpPolicy" if envs.observation_space.shape else "MultiInputPolicy",
+        envs,
+        policy_kwargs={"net_arch": config["net"]["hidden"]},
+        **{theirs: algo[ours] for theirs, ours in names.items()},
+    )
+    model.learn(algo.get("warmup_steps", 0) + 2)
+    speeds = []
+    for threads in {1, os.cpu_count()}:
+        torch.set_num_threads(threads)
+        began, before = time.perf_counter(), model.num_timesteps
+        while time.perf_counter() - began < 2:
+            model.learn(10 * copies, reset_num_timesteps=False)
+        speeds.append((model.num_timesteps - before) / (time.perf_counter() - began))
+    return {"steps_per_second": max(speeds)}
 
 
 def rejax_speed(seeds, steps=204_800):
@@ -109,6 +141,8 @@ def main(peer, workload, argument="1"):
             return {"trials": len(list(pool.map(sweep_trial, product(SWEEP_RATES, SWEEP_SEEDS))))}
     if workload == "I":
         return {"steps": build(peer, "A")[0].learn(1_024).num_timesteps}
+    if workload == "twin":
+        return twin_speed(json.loads(argument))
     if workload == "halfcheetah":
         return half_cheetah_score(int(argument))
     return steady_speed(peer, workload, threads=argument)

@@ -10,23 +10,12 @@ import argparse
 import functools
 import json
 import os
-import subprocess
 import tempfile
-import venv
-from importlib.metadata import version
 from pathlib import Path
 
-from timing import HERE, time_training, timed, warm_up
+from timing import HERE, peers_python, time_training, timed, warm_up
 from workloads import WORKLOADS
 
-PEERS = [
-    "stable-baselines3",
-    "sb3-contrib",
-    "sbx-rl",
-    "rejax",
-    "gymnax==0.0.9",
-    "gymnasium[mujoco]",
-]
 LABELS = {
     "A": "PPO, CartPole",
     "B": "A2C, CartPole",
@@ -41,15 +30,6 @@ LABELS = {
     "I": "Start-up, warm cache",
 }
 WHOLE_COMMAND = ("G", "I")
-
-
-def peers_python(folder):
-    python = folder.absolute() / "bin" / "python"
-    if not python.exists():
-        venv.create(folder, with_pip=True)
-        for packages in ([f"torch=={version('torch').partition('+')[0]}"], PEERS):
-            subprocess.run([python, "-m", "pip", "install", *packages], check=True)
-    return python
 
 
 @functools.cache

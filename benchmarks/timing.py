@@ -1,16 +1,31 @@
 """Timing `purerl train` from outside, as a user runs it."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+import venv
+from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
+from omegaconf import OmegaConf
+
+import purerl
 from purerl.runs.folder import RunFolder
 
 HERE = Path(__file__).parent
+PEERS = [
+    "stable-baselines3",
+    "sb3-contrib",
+    "sbx-rl",
+    "rejax",
+    "gymnax==0.0.9",
+    "gymnasium[mujoco]",
+]
 
 
 class Timing(NamedTuple):
@@ -39,14 +54,42 @@ def time_training(overrides, **environment):
         seconds, _ = timed(
             [sys.executable, "-m", "purerl", "train", *flags, *fixed, *settings], **environment
         )
-        logs = [
-            RunFolder(path.parent).read_metrics() for path in Path(scratch).rglob("metrics.jsonl")
-        ]
+        return Timing(seconds, steady_speed(Path(scratch)))
+
+
+def steady_speed(folder):
+    logs = [RunFolder(path.parent).read_metrics() for path in folder.rglob("metrics.jsonl")]
     steps = sum(rows[-1]["env_steps"] - rows[0]["env_steps"] for rows in logs)
     longest = max(rows[-1]["seconds"] - rows[0]["seconds"] for rows in logs)
-    return Timing(seconds, steps / longest if longest else float("nan"))
+    return steps / longest if longest else float("nan")
 
 
 def warm_up(overrides):
     """Fill the compile cache."""
     time_training(f"{overrides} total_steps=1")
+
+
+def as_settings(overrides):
+    """Overrides of the command line as keyword arguments of `purerl.train`."""
+    words = [re.sub("^algo=", "algo.name=", word.lstrip("+")) for word in overrides.split()]
+    return OmegaConf.to_container(OmegaConf.from_dotlist(words))
+
+
+@contextmanager
+def demonstrations():
+    """The id of a temporary dataset of CartPole."""
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["MINARI_DATASETS_PATH"] = scratch
+        teacher = purerl.train(total_steps=1, compile=False, run_dir=f"{scratch}/run")
+        purerl.record(teacher.dir, "timing-v0", episodes=50)
+        yield "timing-v0"
+
+
+def peers_python(folder):
+    """The peers are installed, the first time, in a virtual environment of their own."""
+    python = folder.absolute() / "bin" / "python"
+    if not python.exists():
+        venv.create(folder, with_pip=True)
+        for packages in ([f"torch=={version('torch').partition('+')[0]}"], PEERS):
+            subprocess.run([python, "-m", "pip", "install", *packages], check=True)
+    return python

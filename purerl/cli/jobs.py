@@ -82,8 +82,7 @@ class Job:
         if failed:
             raise PurerlError(
                 f"{len(failed)} of {len(self.runs)} trials failed. A traceback is in the trial's "
-                "error.txt, "
-                "and the same command again retries them."
+                "error.txt, and the same command again retries them."
             )
 
     def _run_trial(self, experiment: Experiment, hydra: Any, display: Display) -> Run:

@@ -25,7 +25,8 @@ def run_composed(command: str, arguments: list[str]) -> None:
         from omegaconf.errors import OmegaConfBaseException
         from yaml import YAMLError
 
-        from purerl.cli.configs import explain, prepare
+        from purerl.cli.arguments import prepare
+        from purerl.cli.explaining import explain
         from purerl.cli.jobs import Job
 
         # Without a run_dir, the same command must still find its sweep again.

@@ -59,10 +59,9 @@ def require_bounds(spec: Spec, algorithm: str) -> None:
         if not part.choices and not all(spec.bounded[column]):
             index = spec.bounded[column].index(False)
             raise PurerlError(
-                f"{algorithm} needs finite action bounds, but {part.name('action')}[{index}] "
-                "runs from "
-                f"{part.space.low.flat[index]:g} to {part.space.high.flat[index]:g}. "
-                "Give the Box real bounds, or use algo=ppo."
+                f"{algorithm} needs finite action bounds, but {part.name('action')}[{index}] runs "
+                f"from {part.space.low.flat[index]:g} to {part.space.high.flat[index]:g}. Give the "
+                "Box real bounds, or use algo=ppo."
             )
 
 

@@ -30,8 +30,7 @@ def import_module(name: str) -> ModuleType:
         raise PurerlError(
             f"{name!r} is not the name of a module. Write my_file:Name for my_file.py."
         )
-    # Importing these can be enough to start a program, and a name may come from a stranger's
-    # folder.
+    # Importing these can start a program, and a name may come from a stranger's folder.
     if name.partition(".")[0] in sys.stdlib_module_names - {"__main__"} or name.endswith(
         ".__main__"
     ):

@@ -13,10 +13,8 @@ from purerl.envs.source import Board, Outcomes, Source, copy_seeds, read_mask
 LONGEST_REPLAY = 100_000
 OLD_GYM = (
     "This environment follows the old Gym API. Gymnasium's `reset(seed=...)` returns "
-    "(observation, info), "
-    "and its `step` returns (observation, reward, terminated, truncated, info). Subclass "
-    "gymnasium.Env "
-    "and return those, or convert it with the shimmy package."
+    "(observation, info), and its `step` returns (observation, reward, terminated, truncated, "
+    "info). Subclass gymnasium.Env and return those, or convert it with the shimmy package."
 )
 
 

@@ -104,7 +104,6 @@ def two_teams(
     ):
         raise PurerlError(
             f"Self-play needs each of the agents {', '.join(map(str, agents))} in one of two "
-            "teams. "
-            "Name them, as in '+self_play.teams={red:[a,b],blue:[c,d]}'."
+            "teams. Name them, as in '+self_play.teams={red:[a,b],blue:[c,d]}'."
         )
     return teams

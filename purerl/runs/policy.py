@@ -89,8 +89,7 @@ class Policy:
             if value is None or value.shape != field.shape:
                 raise PurerlError(
                     f"{field.name('observation')} must have shape {field.shape}. Give one "
-                    "observation, "
-                    "as the environment returns it."
+                    "observation, as the environment returns it."
                 )
             fields.append(torch.from_numpy(value[None]))
         if mask is None and self.spec.mask_source == "observation":

@@ -95,17 +95,16 @@ class Journal:
             ):
                 self.listener.note(
                     "The learning rate's schedule has already reached zero, and stays there. To "
-                    "train on, "
-                    f"start a new run with init_from={self.name}."
+                    f"train on, start a new run with init_from={self.name}."
                 )
             self._evaluated, self._logged_steps = saved["evaluated"], saved["logged_steps"]
             self.summary["seconds"] = saved["seconds"]
             if self.checkpoints.best.is_file():
                 self._best = read_file(self.checkpoints.best)["eval_return"]
+            self._write_config()
         else:
             member.begin()
         self._untouched = False
-        self._write_config()
         self.folder.rewind_metrics(self._logged_steps)
         (self.folder.path / ERROR_FILE).unlink(missing_ok=True)
         self._saved_steps = self._seen_steps = self._speed_steps = member.env_steps

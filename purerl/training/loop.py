@@ -66,7 +66,7 @@ class Population:
             try:
                 self.start()
                 with stop, reusing_memory(), yielding_when_crowded():
-                    self._loop(stop)
+                    self.loop(stop)
             except Exception as error:  # In code that all members share.
                 for journal in self.journals.values():
                     if not journal.ended:
@@ -76,7 +76,7 @@ class Population:
         for member in self.live.values():
             member.close()
 
-    def _loop(self, stop: StopRequest) -> None:
+    def loop(self, stop: StopRequest) -> None:
         deadline = {
             seat: time.monotonic() + (plan.experiment.max_seconds or float("inf"))
             for seat, plan in self.plans.items()

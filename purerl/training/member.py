@@ -123,8 +123,7 @@ class Member:
     def divergence(self, what: str) -> PurerlError:
         return PurerlError(
             f"Training diverged at step {self.env_steps}: NaN or infinity in {what}. Try a lower "
-            "algo.lr, "
-            "or normalize.observations=true and normalize.rewards=true."
+            "algo.lr, or normalize.observations=true and normalize.rewards=true."
         )
 
     def policies_as_data(self) -> dict[str, Any]:

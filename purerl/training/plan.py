@@ -58,8 +58,7 @@ class Plan:
     def first_state(self, team: str) -> State:
         """Fresh from the seed, with the weights and normalisers of `init_from` if that is set."""
         experiment, agent = self.experiment, self.agents[team]
-        # Numbers such as the first temperature are this trial's own, even where the agent is
-        # shared.
+        # Numbers such as the first temperature are this trial's own, though the agent is shared.
         state = agent.init(experiment.seed, self.slots[team], team, experiment.algo)
         if experiment.init_from:
             path = Checkpoints(RunFolder(experiment.init_from)).choose("last")

@@ -16,9 +16,7 @@ from purerl.nets.inputs import Inputs
 from purerl.training.replay import row_bytes
 
 USABLE_SHARE = 0.85
-BYTES_PER_WEIGHT = (
-    4 * 10
-)  # With its gradient, moments, target, temporaries and a checkpoint's copy.
+BYTES_PER_WEIGHT = 40  # With its gradient, moments, target, temporaries and a checkpoint's copy.
 BYTES_PER_COPY = 8_000  # The lightest of Gymnasium environments.
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import purerl
 from purerl.cli import main
-from purerl.cli.configs import CONF
+from purerl.cli.defaults import CONF
 from purerl.config import Experiment
 from purerl.runs.folder import RunFolder
 from tests.helpers import EAGER, assert_same_bits, command

@@ -175,7 +175,9 @@ def test_a_sweeper_gets_each_score_and_hears_of_failures(sweeper, status):
     launcher.setup(
         hydra_context=Mock(),
         task_function=Mock(run_batch=lambda configs, sweep: [3.0, math.nan]),
-        config=Mock(**{"hydra.sweeper._target_": sweeper}),
+        config=Mock(
+            hydra=Mock(sweeper=Mock(_target_=sweeper, params=None), overrides=Mock(task=[]))
+        ),
     )
     good, bad = launcher.launch([["seed=0"], ["seed=1"]], 0)
     assert (good.return_value, bad.status.name) == (3, status)

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from purerl.training import progress
+from purerl.training import progress, tally
 from purerl.training.progress import CLEAR_LINE, Display
 
 
@@ -39,7 +39,7 @@ def clock(monkeypatch):
     class Clock:
         now = 0.0
 
-    monkeypatch.setattr(progress, "monotonic", lambda: Clock.now)
+    monkeypatch.setattr(tally, "monotonic", lambda: Clock.now)
     return Clock
 
 

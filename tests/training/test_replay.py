@@ -86,7 +86,7 @@ def test_frames_are_stored_once_and_a_replay_that_cannot_fit_is_refused_with_one
 ):
     frames = box(84, 84, 3, low=0, high=255, dtype=np.uint8)
     assert round(row_bytes(Spec(frames, box(1))) * 1e6 / 1e9, 1) == 21.2
-    monkeypatch.setattr(sizes, "usable_memory", lambda: 8 * 10**9)
+    monkeypatch.setattr(sizes, "usable_memory", lambda device: 8 * 10**9)
     with pytest.raises(
         purerl.PurerlError, match=r"21.2 GB for algo.replay_size.*algo.replay_size=(\d+)"
     ) as refusal:

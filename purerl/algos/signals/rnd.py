@@ -24,8 +24,7 @@ class Distillation(nn.Module):
     def __init__(self, predictor: Embedding, target: Embedding) -> None:
         super().__init__()
         self.predictor, self.target = predictor, target.requires_grad_(False)
-        # With small weights the target would be nearly linear, and the predictor would extrapolate
-        # it.
+        # With small weights the target would be nearly linear, and so easy to extrapolate.
         for weight in target.parameters():
             if weight.dim() > 1:
                 nn.init.orthogonal_(weight, 2.0)

@@ -58,10 +58,9 @@ def verify(model: bytes, graph: Layout) -> None:
                 outputs[name], wanted, 0, TOLERANCE * scale
             ):
                 raise PurerlError(
-                    f"The exported {name} differs from the Python policy's on a batch of "
-                    f"{count}, so nothing "
-                    "was written. A module of your own may depend on the batch's size or on "
-                    "Python state."
+                    f"The exported {name} differs from the Python policy's on a batch of {count}, "
+                    "so nothing was written. A module of your own may depend on the batch's size "
+                    "or on Python state."
                 )
 
 

@@ -98,7 +98,8 @@ def build(graph: GraphModule, tensors: list[Tensor], threads: int) -> Iterator[l
 
 def _with_constants_as_inputs(graph: GraphModule) -> tuple[GraphModule, list[Tensor]]:
     """They come before the other inputs."""
-    nodes, constants = copy.deepcopy(graph.graph), []
+    nodes = copy.deepcopy(graph.graph)
+    constants: list[Tensor] = []
     for node in nodes.find_nodes(op="get_attr"):
         constants.insert(0, getattr(graph, node.target).detach().clone())
         with nodes.inserting_before():

@@ -1,0 +1,54 @@
+"""A run's parts, for timing them inside this process."""
+
+import tempfile
+import timeit
+from contextlib import contextmanager
+
+import torch
+from timing import as_settings
+from torch.utils.flop_counter import FlopCounterMode
+
+from purerl.config import Experiment
+from purerl.runs.folder import RunFolder
+from purerl.training.loop import Population
+from purerl.training.plan import Plan
+from purerl.training.processes import available_cores
+from purerl.training.progress import Display
+
+
+@contextmanager
+def population(overrides, members=1, threads=None):
+    """Not yet started."""
+    settings = as_settings(f"eval.episodes=0 {overrides}")
+    first = Plan(Experiment.parse(settings))
+    plans = [
+        Plan(Experiment.parse(settings | {"seed": seed}), first.task, first)
+        for seed in range(members)
+    ]
+    torch.set_num_threads(threads := threads or first.threads(members, available_cores()))
+    with tempfile.TemporaryDirectory() as scratch:
+        seats = [(plan, RunFolder(tempfile.mkdtemp(dir=scratch))) for plan in plans]
+        yield Population(seats, Display(0, quiet=True), threads)
+
+
+def kernels_of(started):
+    return next(iter(started.learners.values())).kernels
+
+
+def flops(kernel):
+    """In matrix products and convolutions."""
+    kernel.run()
+    with FlopCounterMode(display=False) as counter:
+        kernel.run()
+    return counter.get_total_flops()
+
+
+def seconds_per_call(call):
+    def finished():
+        call()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    finished()
+    calls, seconds = timeit.Timer(finished).autorange()
+    return seconds / calls
