@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 from purerl.core.errors import PurerlError
+from purerl.core.importing import without_collecting
 from purerl.training.progress import Display
 
 ONLY_PRINTING = ("-h", "--help", "--hydra-help", "-c", "--cfg", "-i", "--info", "--version", "-sc")
@@ -19,15 +20,16 @@ def run_composed(command: str, arguments: list[str]) -> None:
     with Display(
         0, 0, quiet=printing or command == "check" or "log.progress=false" in arguments
     ) as display:
-        import hydra
-        from hydra.errors import HydraException
-        from omegaconf import OmegaConf
-        from omegaconf.errors import OmegaConfBaseException
-        from yaml import YAMLError
+        with without_collecting():
+            import hydra
+            from hydra.errors import HydraException
+            from omegaconf import OmegaConf
+            from omegaconf.errors import OmegaConfBaseException
+            from yaml import YAMLError
 
-        from purerl.cli.arguments import prepare
-        from purerl.cli.explaining import explain
-        from purerl.cli.jobs import Job
+            from purerl.cli.arguments import prepare
+            from purerl.cli.explaining import explain
+            from purerl.cli.jobs import Job
 
         # Without a run_dir, the same command must still find its sweep again.
         words = sorted(

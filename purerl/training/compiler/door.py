@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from purerl.core.errors import first_line
+from purerl.core.importing import without_collecting
 from purerl.training.compiler import cuda, native, program
 from purerl.training.compiler.cache import Entry, digest, machine, source_digest
 from purerl.training.compiler.kernel import Kernel
@@ -69,7 +70,8 @@ def compile_kernels(
 
 def _inductor() -> ModuleType:
     """Importing the compiler takes seconds, which a warm start does without."""
-    return importlib.import_module("purerl.training.compiler.inductor")
+    with without_collecting():
+        return importlib.import_module("purerl.training.compiler.inductor")
 
 
 def _entry(kernel: Kernel, description: Any, graph: Any, threads: int) -> Entry:
@@ -102,8 +104,8 @@ def _in_parallel(builds: Sequence[Callable[[], None]]) -> list[str | None]:
     try:
         pipes = [start(native.precompiled_header)]  # On a second core, during the import.
         _inductor()
-        # The first, the update, takes longest, so the others give way to it.
-        pipes += [start(build, 10 * bool(index)) for index, build in enumerate(builds)]
+        # The earlier ones take longer, so the later ones give way to them.
+        pipes += [start(build, 2 * index) for index, build in enumerate(builds)]
         return [pipe.recv() for pipe in pipes[1:]]
     except EOFError:
         return ["the compiler's process died"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import hashlib
 import logging
 import tempfile
@@ -15,6 +16,7 @@ import sympy
 import torch
 from torch import Tensor
 from torch._inductor.compile_fx import compile_fx
+from torch._inductor.dtype_propagation import DtypePropagationOpsHandler
 from torch._inductor.graph import GraphLowering
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -83,7 +85,7 @@ def build(graph: GraphModule, tensors: list[Tensor], threads: int) -> Iterator[l
         tempfile.TemporaryDirectory(prefix="purerl-") as scratch,
         mock.patch.dict("os.environ", TORCHINDUCTOR_CACHE_DIR=scratch),
         torch._inductor.config.patch(settings),
-        mock.patch("sympy.simplify", sympy.expand),  # Enough for indices, and far quicker.
+        _without_needless_work(),
         _quietly(),
     ):
         library, source, data = (Path(scratch, name) for name in (LIBRARY, SOURCE, CONSTANTS))
@@ -94,6 +96,17 @@ def build(graph: GraphModule, tensors: list[Tensor], threads: int) -> Iterator[l
         source.write_text(python)
         torch.save((closed_over, constants), data)
         yield [library, source, data]
+
+
+@contextlib.contextmanager
+def _without_needless_work() -> Iterator[None]:
+    """Expanding is enough for an index, and the table of types need be filled only once."""
+    once = functools.cache(DtypePropagationOpsHandler.__init__)
+    with (
+        mock.patch("sympy.simplify", sympy.expand),
+        mock.patch.object(DtypePropagationOpsHandler, "__init__", once),
+    ):
+        yield
 
 
 def _with_constants_as_inputs(graph: GraphModule) -> tuple[GraphModule, list[Tensor]]:

@@ -10,7 +10,7 @@ import torch
 
 from purerl.training.compiler.cache import Entry, digest, machine
 
-HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
+HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>\n#include <Python.h>\n#include <sstream>\n"
 FLAGS = {"cpp.vec_isa_ok": True, "cpp.enable_floating_point_contract_flag": "fast"}
 
 
@@ -29,7 +29,9 @@ def missing_tool() -> str | None:
 def precompiled_header() -> Path:
     """Torch's headers take longer to compile than a program's loops, so that is done only once."""
     compiler = Path(shutil.which(compiler_name()) or "").resolve()
-    entry = Entry(digest(machine(), torch.__file__, compiler, compiler.stat().st_mtime, FLAGS))
+    entry = Entry(
+        digest(machine(), torch.__file__, compiler, compiler.stat().st_mtime, FLAGS, HEADER)
+    )
     header = entry.folder / "header.h"
     with entry.lock():
         if entry.notes() is None:
