@@ -1,15 +1,18 @@
 """Train each recipe on several seeds, and print its score beside the published ones.
 
-    python benchmarks/scores.py [RECIPE ...] [--folder runs/scores]
+    python benchmarks/scores.py [RECIPE ...] [--folder runs/scores] [--peers FOLDER]
 
 Finished seeds are skipped, so the command can be stopped and given again.
 """
 
 import argparse
+import json
 import statistics
 import subprocess
 import sys
 from pathlib import Path
+
+from timing import HERE, peers_python, timed
 
 from purerl.runs.folder import RunFolder
 
@@ -32,7 +35,12 @@ RECIPES = {
     "ppo/walker2d": (5, 2_288, 3_479),
     "ppo/halfcheetah": (5, 1_443, 5_819),
     "sac/halfcheetah": (3, None, None),
+    "sac/redq": (3, None, None),
+    "ppo/acrobot precision=bf16": (5, -86, None),
+    "ppo/pendulum precision=bf16": (5, None, -172),
+    "sac/pendulum precision=bf16": (5, None, -157),
 }
+BESIDE_SBX = "sac/halfcheetah"
 
 
 def train(folder, seeds, *overrides):
@@ -42,6 +50,14 @@ def train(folder, seeds, *overrides):
     command = [sys.executable, "-m", "purerl", "train", "-m", *evaluation, *arguments]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     return [RunFolder(path.parent) for path in sorted(folder.glob("*/summary.json"))]
+
+
+def sbx_return(folder, peers, seed):
+    result = folder / f"sbx-halfcheetah-{seed}.json"
+    if not result.exists():
+        _, output = timed([peers_python(peers), HERE / "peers.py", "sbx", "halfcheetah", str(seed)])
+        result.write_text(output.splitlines()[-1])
+    return json.loads(result.read_text())["eval_return"]
 
 
 def interval(values):
@@ -57,10 +73,10 @@ def figure(value):
 def plot(curves, path):
     from matplotlib.figure import Figure
 
-    rows = -(-len(curves) // 5)
-    sheet = Figure(figsize=(14, 2.4 * rows), layout="constrained")
+    rows = max(1, -(-len(curves) // 4))
+    sheet = Figure(figsize=(12, 2.3 * rows), layout="constrained")
     for index, (recipe, runs) in enumerate(curves.items(), 1):
-        axes = sheet.add_subplot(rows, 5, index, title=recipe)
+        axes = sheet.add_subplot(rows, 4, index, title=recipe)
         for run in runs:
             logged = [row for row in run.read_metrics() if "episode/return" in row]
             width = max(1, len(logged) // 40)
@@ -77,9 +93,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", default=list(RECIPES))
     parser.add_argument("--folder", type=Path, default=Path("runs/scores"))
+    parser.add_argument("--peers", type=Path, default=HERE.parent / ".venv-peers")
     options = parser.parse_args()
     curves = {
-        r: train(options.folder / r, RECIPES[r][0], f"experiment={r}") for r in options.recipes
+        r: train(
+            options.folder / r.replace(" precision=", "-"),
+            RECIPES[r][0],
+            *f"experiment={r}".split(),
+        )
+        for r in options.recipes
     }
     print("| Recipe | Steps | Deterministic | Each seed | Zoo | Training | CleanRL |")
     print("|---|---|---|---|---|---|---|")
@@ -98,7 +120,12 @@ def main():
             figure(cleanrl),
         ]
         print(f"| `{recipe}` | {steps} | {' | '.join(cells)} |")
-    plot(curves, options.folder / "curves.png")
+        if recipe == BESIDE_SBX:
+            seeds = range(FIRST_SEED, FIRST_SEED + len(runs))
+            theirs = [sbx_return(options.folder, options.peers, seed) for seed in seeds]
+            each = "; ".join(map(figure, theirs))
+            print(f"| SBX with the same settings | {steps} | {interval(theirs)} | {each} | | | |")
+    plot({r: runs for r, runs in curves.items() if " " not in r}, options.folder / "curves.png")
 
 
 if __name__ == "__main__":
