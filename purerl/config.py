@@ -236,6 +236,10 @@ def _describe(error: Any) -> str:
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] == "value_error":
         return f"{key}: {message}" if key else message
+    if error["type"] == "string_pattern_mismatch" and key == "device":
+        return f"device={error['input']!r}: use cpu, cuda or cuda:N."
+    if error["type"] == "model_type" and key == "env" and isinstance(error["input"], str):
+        return f"env is a group of settings. Did you mean env.id={error['input']}?"
     if error["type"] == "missing" or error["input"] is None:
         return f"{key} needs a value."
     return f"{key}={error['input']!r}: {message[0].lower()}{message[1:]}."

@@ -81,10 +81,15 @@ def _use_run(command: str, options: dict[str, Any]) -> None:
 
 def _settings(overrides: list[str]) -> dict[str, Any]:
     from omegaconf import OmegaConf
+    from yaml import YAMLError
 
-    nested: Any = OmegaConf.to_container(
-        OmegaConf.from_dotlist([each.lstrip("+") for each in overrides])
-    )
+    try:
+        settings = OmegaConf.from_dotlist([each.lstrip("+") for each in overrides])
+    except YAMLError:
+        raise PurerlError(
+            f"Cannot read {' '.join(overrides)}. Is a bracket or quote left open?"
+        ) from None
+    nested: Any = OmegaConf.to_container(settings)
     return dict(nested)
 
 

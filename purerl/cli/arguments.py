@@ -20,7 +20,11 @@ def prepare(arguments: list[str]) -> tuple[Path, list[str]]:
         for option in re.findall(r"[\w.]+:[\w.]+", options) if group in ("algo", "rewards") else ():
             store_option(group, option)
 
-    files = [each for each in arguments if each.endswith((".yaml", ".yml")) and "=" not in each]
+    files = [
+        each
+        for each in arguments
+        if each.lower().endswith((".yaml", ".yml")) and (Path(each).is_file() or "=" not in each)
+    ]
     if files and _flag(arguments, "--config-name", "-cn") is None:
         arguments.remove(files[0])
         primary: Path | None = Path(files[0])

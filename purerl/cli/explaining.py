@@ -3,6 +3,9 @@
 import re
 from typing import Any
 
+from hydra.errors import OverrideParseException
+from yaml import YAMLError
+
 from purerl.cli.defaults import CONF, base_defaults
 from purerl.config import ALGORITHMS, SIGNALS, SelfPlay, defaults_of
 from purerl.core.errors import suggestion
@@ -11,6 +14,13 @@ from purerl.core.errors import suggestion
 def explain(error: Exception, arguments: list[str]) -> str:
     """Hydra's error, with the fix. Its own advice for an unknown key is to add the key."""
     text = str(error)
+    if isinstance(error, OverrideParseException):
+        return (
+            f"Cannot read the argument {error.override}. Write each setting as key=value, and "
+            "quote any that has spaces or brackets: 'net.hidden=[64, 64]' 'seed=range(3)'."
+        )
+    if isinstance(error, YAMLError):
+        return f"{text}\nWrite each line as `key: value`, with plain spaces, also for indenting."
     if "Could not find 'hydra/launcher/submitit" in text:
         return (
             "The submitit launcher is not installed. In purerl's checkout, run: pip install "

@@ -41,9 +41,12 @@ def import_module(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # The module exists, and one of its own imports failed.
-        raise PurerlError(
-            f"There is no module {name}. Install it, or run from the folder that holds {name}.py."
-        ) from None
+        fix = (
+            "Leave out .py."
+            if name.endswith(".py")
+            else f"Install it, or run from the folder that holds {name}.py."
+        )
+        raise PurerlError(f"There is no module {name}. {fix}") from None
     finally:
         sys.path.reverse()
         sys.path.remove(str(Path.cwd()))

@@ -19,7 +19,7 @@ def grid_size(config: Any, loader: Any) -> int:
 
 def _choices(value: Any) -> int:
     if isinstance(value, RangeSweep):
-        return max(0, math.ceil((value.stop - value.start) / (value.step or 1)))  # type: ignore[operator]
+        return max(0, math.ceil((value.stop - value.start) / (value.step or math.inf)))  # type: ignore[operator]
     return len(value.list) if isinstance(value, ChoiceSweep) else 1
 
 

@@ -23,7 +23,9 @@ class PopulationLauncher(Launcher):
         self.task_function, self.config = task_function, config
         self.is_grid = config.hydra.sweeper._target_.endswith(".BasicSweeper")
         if self.is_grid:
-            require_room_for(grid_size(config, hydra_context.config_loader))
+            if not (count := grid_size(config, hydra_context.config_loader)):
+                raise PurerlError("The sweep has no trials. Is a range(start, stop) empty?")
+            require_room_for(count)
         self.compose = compose_once(hydra_context.config_loader)
 
     def launch(

@@ -102,6 +102,13 @@ def test_a_million_however_it_is_written(composed, text):
         ("init_from=nowhere", "nowhere"),
         ("seed=1,2", "--multirun"),
         ("missing.yaml", "no config file"),
+        ("MISSING.YAML", "no config file"),
+        ("ppo", "as key=value"),
+        ("net.hidden=[64,", "quote any that has spaces"),
+        ("env=CartPole-v1", "Did you mean env.id=CartPole-v1?"),
+        ("env.id=my_envs.py:Maze", "Leave out .py"),
+        ("device=gpu", "use cpu, cuda"),
+        ("precision=bfloat16", "'float32' or 'bf16'"),
     ],
 )
 def test_a_mistake_is_refused_with_its_fix_before_anything_is_written(
@@ -115,7 +122,12 @@ def test_a_mistake_is_refused_with_its_fix_before_anything_is_written(
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["trian"], "Did you mean train?"), (["eval", "nowhere"], "not a run folder")],
+    [
+        (["trian"], "Did you mean train?"),
+        (["eval", "nowhere"], "not a run folder"),
+        (["resume", "nowhere", "total_steps=["], "left open"),
+        (["train", "-m", "seed=range(5,0)"], "no trials"),
+    ],
 )
 def test_a_wrong_command_or_folder_is_named(cli, arguments, message):
     with pytest.raises(SystemExit, match=message):
