@@ -58,4 +58,7 @@ def run_composed(command: str, arguments: list[str]) -> None:
             if job.started:
                 raise
             raise PurerlError(explain(error, arguments)) from None
+        except ValueError:  # Optuna's, for a study with no best trial. The failures say more.
+            if not job.runs or any(r.summary["status"] != "failed" for r in job.runs.values()):
+                raise
     job.conclude()

@@ -5,3 +5,6 @@ defaults:
 
 env:
   id: HalfCheetah-v5
+algo:
+  gamma: 0.98
+  initial_log_std: -1
