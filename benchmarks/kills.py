@@ -4,12 +4,14 @@ python benchmarks/kills.py [--kills 100]
 """
 
 import argparse
+import itertools
 import os
 import random
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -23,7 +25,7 @@ SCENARIOS = {
     "SAC": "experiment=sac/pendulum algo.replay_size=2000 total_steps=4000",
     "a sweep": "-m seed=range(4) total_steps=2e5",
 }
-COLD_KILLS = 2
+COLD_KILLS = 3
 
 
 def launch(overrides, folder, **environment):
@@ -66,32 +68,46 @@ def weights(folder):
     ]
 
 
+def newest_save(folder):
+    return max((path.name for path in folder.rglob("step-*")), default="")
+
+
+def break_again_and_again(overrides, scratch, wanted, generator):
+    """Counts of the kills by their moment. The broken runs begin with an empty compile cache."""
+    counts = Counter()
+    for run in itertools.count():
+        folder = scratch / str(run)
+        while True:
+            cold, saved = counts["compiling"] < COLD_KILLS, newest_save(folder)
+            process = launch(overrides, folder, PURERL_CACHE=str(scratch / "cache"))
+            if counts.total() >= wanted:
+                moment, delay = None, None
+            elif cold:
+                moment, delay = "compiling", generator.uniform(4, 12)
+            elif generator.random() < 0.2:
+                moment, delay = "starting", generator.uniform(1.5, 2.5)
+            else:
+                while newest_save(folder) == saved and process.poll() is None:
+                    time.sleep(0.02)
+                moment, delay = "training", generator.uniform(0, 0.3)
+            if not kill_after(process, delay):
+                break
+            half_written = moment == "training" and any(folder.rglob("*.partial"))
+            counts["saving" if half_written else moment] += 1
+        assert weights(folder) == weights(scratch / "unbroken"), "it ended with other weights"
+        if counts.total() >= wanted:
+            return counts
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     each, generator = -(-parser.parse_args().kills // len(SCENARIOS)), random.Random(0)
     for name, overrides in SCENARIOS.items():
         with tempfile.TemporaryDirectory() as scratch:
-            unbroken = Path(scratch, "unbroken")
-            assert launch(overrides, unbroken).wait() == 0
-            kills = runs = 0
-            while kills < each:
-                runs += 1
-                folder = Path(scratch, str(runs))
-                while kills < COLD_KILLS:  # While compiling, into a cache of their own.
-                    kills += kill_after(
-                        launch(overrides, folder, PURERL_CACHE=f"{scratch}/cache"),
-                        generator.uniform(4, 14),
-                    )
-                while kill_after(
-                    launch(overrides, folder), generator.uniform(1.5, 3.5) if kills < each else None
-                ):
-                    kills += 1
-                assert weights(folder) == weights(unbroken), f"{name} ended with other weights"
-            print(
-                f"{name}: {kills} kills over {runs} runs; all ended with the unbroken run's bits",
-                flush=True,
-            )
+            assert launch(overrides, Path(scratch, "unbroken")).wait() == 0
+            counts = break_again_and_again(overrides, Path(scratch), each, generator)
+        print(f"{name}: the unbroken run's bits, after kills while {dict(counts)}", flush=True)
 
 
 if __name__ == "__main__":

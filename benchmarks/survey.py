@@ -70,6 +70,7 @@ CASES = {
     "A, evaluated every 20,000 steps": (f"{GYMNASIUM} eval.episodes=10 eval.every=2e4", False),
     "A, W&B offline": (f"{GYMNASIUM} wandb.mode=offline", False),
     "A, `compile=false`": (f"{GYMNASIUM} compile=false", True),
+    "E, `compile=false`": ("env.backend=tensor compile=false", True),
     "A2C, `compile=false`": (f"{CAR} algo=a2c compile=false", True),
     "PPO, 1 environment, `compile=false`": (
         f"{PENDULUM} env.num_envs=1 algo.rollout_steps=1024 log.every=1 compile=false",

@@ -49,7 +49,8 @@ class Tape(TorchDispatchMode):
         self._graph.output(None)
         self._graph.eliminate_dead_code()
         tensors = [tensor for _, tensor in reversed(self._fixed.values())]
-        return functools.partial(GraphModule({}, self._graph).forward, *tensors)
+        forward = torch.inference_mode()(GraphModule({}, self._graph).forward)
+        return functools.partial(forward, *tensors)
 
     def _node(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
