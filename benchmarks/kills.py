@@ -4,7 +4,6 @@ python benchmarks/kills.py [--kills 100]
 """
 
 import argparse
-import itertools
 import os
 import random
 import subprocess
@@ -75,8 +74,8 @@ def newest_save(folder):
 def break_again_and_again(overrides, scratch, wanted, generator):
     """Counts of the kills by their moment. The broken runs begin with an empty compile cache."""
     counts = Counter()
-    for run in itertools.count():
-        folder = scratch / str(run)
+    while counts.total() < wanted:
+        folder = Path(tempfile.mkdtemp(dir=scratch))
         while True:
             cold, saved = counts["compiling"] < COLD_KILLS, newest_save(folder)
             process = launch(overrides, folder, PURERL_CACHE=str(scratch / "cache"))
@@ -95,8 +94,7 @@ def break_again_and_again(overrides, scratch, wanted, generator):
             half_written = moment == "training" and any(folder.rglob("*.partial"))
             counts["saving" if half_written else moment] += 1
         assert weights(folder) == weights(scratch / "unbroken"), "it ended with other weights"
-        if counts.total() >= wanted:
-            return counts
+    return counts
 
 
 def main():
