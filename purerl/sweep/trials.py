@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from purerl.config import BOOKKEEPING, Experiment
 from purerl.core.errors import PurerlError
 from purerl.core.trees import named_leaves
@@ -68,6 +70,11 @@ def in_sweep(experiment: Experiment, sweep: Path) -> Experiment:
 
 def plan_trials(experiments: Sequence[Experiment], sweep: Path) -> list[Trial]:
     """Check every trial before any starts. Equal experiments give one and the same trial."""
+    if torch.cuda.is_initialized() and any(each.device != "cpu" for each in experiments):
+        raise PurerlError(
+            "A sweep forks, which CUDA does not survive, and this process has already used it. "
+            "Start the sweep from a fresh process."
+        )
     tasks: list[tuple[Any, Task]] = []
     leaders: dict[str, Plan] = {}
     trials: dict[str, Trial] = {}

@@ -1,7 +1,9 @@
 """How much memory and arithmetic a run needs, estimated before anything large is allocated."""
 
+import functools
 import itertools
 import math
+import multiprocessing
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,7 @@ from purerl.core.errors import PurerlError
 from purerl.core.spec import Spec
 from purerl.envs.task import Task
 from purerl.nets.inputs import Inputs
+from purerl.training.processes import fork
 from purerl.training.replay import row_bytes
 
 USABLE_SHARE = 0.85
@@ -22,12 +25,29 @@ BYTES_PER_COPY = 8_000  # The lightest of Gymnasium environments.
 
 def usable_memory(device: str = "cpu") -> int:
     if device != "cpu":
-        return int(USABLE_SHARE * torch.cuda.get_device_properties(device).total_memory)
+        return int(USABLE_SHARE * _gpu_memory(device))
     limits = [psutil.virtual_memory().total]
     container = Path("/sys/fs/cgroup/memory.max")
     if container.is_file() and (text := container.read_text().strip()).isdigit():
         limits.append(int(text))
     return int(USABLE_SHARE * min(limits))
+
+
+@functools.cache
+def _gpu_memory(device: str) -> int:
+    """Asked in a child, as a process that has started CUDA cannot fork a sweep's workers."""
+    total = multiprocessing.RawValue("q", 0)
+
+    def ask() -> None:
+        total.value = torch.cuda.get_device_properties(device).total_memory
+
+    if torch.cuda.is_initialized():
+        ask()
+    else:
+        fork(ask).join()
+    if not total.value:
+        raise PurerlError(f"CUDA did not start on {device}. Check its driver, or use device=cpu.")
+    return int(total.value)
 
 
 def gigabytes(count: float) -> str:

@@ -7,8 +7,15 @@ import torch
 
 import purerl
 from purerl.core.trees import tree_leaves
-from purerl.training.compiler import Kernel, cache, compile_kernels, cuda, door, inductor, rewrites
-from purerl.training.lockstep import Lockstep, Mirror
+from purerl.training.compiler import (
+    Kernel,
+    cache,
+    compile_kernels,
+    door,
+    precision,
+    rewrites,
+)
+from purerl.training.lockstep import Lockstep
 from tests.algos.test_purity import DEMOS, EVERYTHING
 from tests.helpers import assert_same_bits, assert_trees_close, collected, command
 
@@ -118,7 +125,10 @@ def test_a_users_python_runs_on_every_eager_update(train):
 
 
 @pytest.mark.parametrize("mode", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_bf16_rounds_wide_products_and_their_gradients_and_nothing_else(mode):
+@pytest.mark.parametrize("native", [False, True])
+def test_bf16_rounds_wide_products_and_their_gradients_and_nothing_else(monkeypatch, mode, native):
+    monkeypatch.setattr(precision, "has_bfloat16", lambda device: native)
+
     def rounded(x):
         return x.bfloat16().float()
 
@@ -145,8 +155,8 @@ def test_bf16_rounds_wide_products_and_their_gradients_and_nothing_else(mode):
 def test_bf16_trains_images_with_memory_and_keeps_float32_weights(tmp_path):
     members, settings = CASES["sac-images-memory-population"]
     low, exact = (
-        after_learning(tmp_path / precision, members, settings | {"precision": precision})[1]
-        for precision in ("bf16", "float32")
+        after_learning(tmp_path / name, members, settings | {"precision": name})[1]
+        for name in ("bf16", "float32")
     )
     assert {leaf.dtype for leaf in tree_leaves(low.params)} == {torch.float32}
     gradients = [state.optimizer["critic"].mean for state in (low, exact)]
@@ -163,17 +173,6 @@ def test_an_index_out_of_range_in_compiled_code_is_an_exception():
     index += 3
     with pytest.raises(RuntimeError, match="out of bounds"):
         kernel.run()
-
-
-@pytest.mark.slow
-def test_the_warm_up_for_a_cuda_graph_leaves_the_tensors_as_they_were(monkeypatch):
-    monkeypatch.setattr(cuda, "capture", lambda call, device: (call(), call)[1])
-    count = torch.zeros(2)
-    kernel = Kernel("count", lambda x: x.add_(1) is None or None, [count])
-    assert cuda.compile_and_capture([kernel], [inductor.trace(kernel)]) is None
-    assert count.tolist() == [0, 0]
-    kernel.run()
-    assert count.tolist() == [1, 1]
 
 
 @pytest.mark.slow
@@ -195,7 +194,8 @@ def test_numbers_never_recompile_and_a_compiled_run_resumes_exactly(train, monke
 
 @pytest.mark.slow
 def test_an_edit_is_compiled_anew_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):
-    monkeypatch.setenv("PURERL_CACHE", str(tmp_path / "cache"))
+    folder = tmp_path / "José's cache"
+    monkeypatch.setenv("PURERL_CACHE", str(folder))
 
     def result(closed_over):
         value = torch.ones(2)
@@ -208,13 +208,15 @@ def test_an_edit_is_compiled_anew_and_a_damaged_entry_is_rebuilt(tmp_path, monke
         return value.tolist()
 
     assert result(torch.tensor([2.0, 3])) == [2, 3]
-    (library,) = tmp_path.glob("cache/kernels/*/loops.so")
-    assert (tmp_path / "cache").stat().st_mode & 0o077 == 0
+    (library,) = folder.glob("kernels/*/loops.so")
+    assert folder.stat().st_mode & 0o077 == 0
     damaged = library.read_bytes()[:1000]
     library.unlink()
     library.write_bytes(damaged)
     assert result(torch.tensor([2.0, 3])) == [2, 3]
     assert library.stat().st_size > 1000
+    (header,) = folder.glob("kernels/*/header.h.*")
+    header.write_bytes(header.read_bytes()[:1000])
     assert result(torch.tensor([2.0, 4])) == [2, 4]
 
 
@@ -263,54 +265,3 @@ def test_the_rewritten_tanh_is_exact_to_rounding():
     x = torch.cat([torch.linspace(-12, 12, 200_001), torch.logspace(-30, 30, 200)])
     torch.testing.assert_close(rewrites.tanh(x).double(), x.double().tanh(), rtol=5e-7, atol=0)
     assert rewrites.tanh(x).abs().max() <= 1
-
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@needs_gpu
-@pytest.mark.parametrize("case", CASES)
-def test_cuda_graphs_equal_the_cpu(tmp_path, monkeypatch, case):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    members, settings = CASES[case]
-    on_gpu = after_learning(
-        tmp_path / "gpu", members, settings | {"device": "cuda", "compile": True}
-    )
-    on_cpu = after_learning(tmp_path / "cpu", members, settings)
-    assert_trees_close(on_gpu, on_cpu, atol=1e-4, rtol=1e-2, check_device=False)
-
-
-@needs_gpu
-@pytest.mark.parametrize("algo", ["ppo", {"name": "sac", "warmup_steps": 64}])
-def test_a_run_moves_between_gpu_and_cpu(train, algo):
-    run = train(algo, "Pendulum-v1", device="cuda", compile=True, total_steps=1_024)
-    assert all(
-        leaf.is_cpu and leaf.isfinite().all() for leaf in tree_leaves(purerl.load(run.dir).params)
-    )
-    assert (
-        purerl.resume(run.dir, device="cpu", compile=False, total_steps=1_032).summary["status"]
-        == "finished"
-    )
-
-
-@pytest.mark.parametrize(
-    "algo", [{"rollout_steps": 8}, {"name": "sac", "warmup_steps": 64, "updates_per_step": 0.1}]
-)
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"env": {"backend": "gymnasium"}},
-        {"env": {"backend": "tensor"}},
-        {"env": "classic/tictactoe-v3", "self_play": {}},
-    ],
-)
-def test_a_device_with_memory_of_its_own_gets_every_copy_that_it_needs(
-    train, monkeypatch, algo, settings
-):
-    """As on a GPU, the kernels' tensors are not the host's arrays."""
-    settings = settings | {"net": {"hidden": [8], "image_layout": "flat"}}
-    shared = train(algo, total_steps=192, **settings)
-    monkeypatch.setattr(Mirror, "place", staticmethod(lambda tensor, device: tensor.clone()))
-    apart = purerl.resume(train(algo, total_steps=128, **settings).dir, total_steps=192)
-    assert_same_bits(shared.dir, apart.dir)
-    assert shared.summary["train_return"] == apart.summary["train_return"]

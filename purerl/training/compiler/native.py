@@ -1,7 +1,9 @@
 """Running the C++ compiler, with the flags that Inductor would give it."""
 
 import os
+import shlex
 import shutil
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -56,7 +58,12 @@ def _compile(
         options = cpp_builder.CppTorchDeviceOptions(
             vec_isa=cpu_vec_isa.pick_vec_isa(), device_type="cpu", precompiling=precompiling
         )
-        options.precompiled_header = header and str(header)  # type: ignore[assignment]
-        builder = cpp_builder.CppBuilder(name, str(source), options, str(source.parent))
-        builder.build()
-    return Path(builder.get_target_file_path())
+        options.precompiled_header = shlex.quote(str(header)) if header else None
+        builder = cpp_builder.CppBuilder(name, source.name, options, ".")
+    # The builder's own run would split a folder's name at its spaces.
+    command = shlex.split(builder.get_command_line())
+    result = subprocess.run(command, cwd=source.parent, capture_output=True, text=True)
+    if result.returncode:
+        errors = [line for line in result.stderr.splitlines() if "error" in line]
+        raise RuntimeError(errors[0] if errors else f"{command[0]} exited with {result.returncode}")
+    return source.parent / builder.get_target_file_path()

@@ -36,7 +36,7 @@ def _loop(library: Path, entry: str) -> Any:
     os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(
         torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
     )
-    spec: Any = importlib.util.spec_from_file_location(entry, library)
+    spec: Any = importlib.util.spec_from_file_location(f"{__name__}.{entry}", library)
     return getattr(importlib.util.module_from_spec(spec), entry)
 
 
