@@ -195,7 +195,7 @@ def test_numbers_never_recompile_and_a_compiled_run_resumes_exactly(train, monke
 @pytest.mark.slow
 def test_an_edit_is_compiled_anew_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):
     folder = tmp_path / "José's cache"
-    monkeypatch.setenv("PURERL_CACHE", str(folder))
+    monkeypatch.setenv("PURERL_CACHE", folder.name)
 
     def result(closed_over):
         value = torch.ones(2)

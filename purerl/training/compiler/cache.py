@@ -41,7 +41,7 @@ def machine() -> list[Any]:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("PURERL_CACHE") or platformdirs.user_cache_dir("purerl"))
+    return Path(os.environ.get("PURERL_CACHE") or platformdirs.user_cache_dir("purerl")).absolute()
 
 
 @functools.cache
