@@ -15,7 +15,7 @@ from purerl.training.compiler import (
     precision,
     rewrites,
 )
-from purerl.training.lockstep import Lockstep
+from purerl.training.lockstep import Lockstep, assign
 from tests.algos.test_purity import DEMOS, EVERYTHING
 from tests.helpers import assert_same_bits, assert_trees_close, collected, command
 
@@ -265,3 +265,25 @@ def test_the_rewritten_tanh_is_exact_to_rounding():
     x = torch.cat([torch.linspace(-12, 12, 200_001), torch.logspace(-30, 30, 200)])
     torch.testing.assert_close(rewrites.tanh(x).double(), x.double().tanh(), rtol=5e-7, atol=0)
     assert rewrites.tanh(x).abs().max() <= 1
+
+
+@pytest.mark.slow
+def test_products_shared_out_among_threads_give_the_same_gradients():
+    generator = torch.Generator().manual_seed(0)
+    x, first, second = (
+        torch.randn(shape, generator=generator) / 4 for shape in [(256, 11), (48, 11), (6, 48)]
+    )
+
+    def gradients(x, *weights):
+        return torch.func.grad(lambda w: ((x @ w[0].T).relu() @ w[1].T).square().mean())(weights)
+
+    results = torch.zeros_like(first), torch.zeros_like(second)
+    kernel = Kernel(
+        "shared",
+        lambda x, a, b, *out: assign(out, gradients(x, a, b)),
+        [x, first, second, *results],
+    )
+    assert "bmm" in inductor.trace(kernel, 2).code
+    assert compile_kernels([kernel], None, 2, lambda: None) is None
+    kernel.run()
+    torch.testing.assert_close(results, gradients(x, first, second))

@@ -24,7 +24,7 @@ def test_the_warm_up_for_a_cuda_graph_leaves_the_tensors_as_they_were(monkeypatc
     monkeypatch.setattr(cuda, "capture", lambda call, device: (call(), call)[1])
     count = torch.zeros(2)
     kernel = Kernel("count", lambda x: x.add_(1) is None or None, [count])
-    assert cuda.compile_and_capture([kernel], [inductor.trace(kernel)]) is None
+    assert cuda.compile_and_capture([kernel], [inductor.trace(kernel, 1)]) is None
     assert count.tolist() == [0, 0]
     kernel.run()
     assert count.tolist() == [1, 1]

@@ -38,7 +38,7 @@ def compile_kernels(
     if description is None or not on_cpu:
         on_miss()
         try:
-            graphs = [_inductor().trace(kernel) for kernel in kernels]
+            graphs = [_inductor().trace(kernel, threads) for kernel in kernels]
         except Exception as error:
             return f"the code cannot be traced ({first_line(error)})"
     if not on_cpu:
@@ -83,7 +83,7 @@ def _entry(kernel: Kernel, description: Any, graph: Any, threads: int) -> Entry:
 def _build(kernel: Kernel, graph: Any, entry: Entry, threads: int) -> None:
     with entry.lock():
         if entry.notes() is None:  # Another process may have built it while this one waited.
-            graph = graph or _inductor().trace(kernel)
+            graph = graph or _inductor().trace(kernel, threads)
             with _inductor().build(graph, kernel.tensors, threads) as files:
                 entry.store(files, kernel.notes)
 

@@ -25,7 +25,7 @@ from purerl.training.compiler.kernel import Kernel
 from purerl.training.compiler.native import FLAGS, build_library
 from purerl.training.compiler.passes import tidy
 from purerl.training.compiler.program import CONSTANTS, LIBRARY, SOURCE
-from purerl.training.compiler.rewrites import CPU_REWRITES
+from purerl.training.compiler.rewrites import cpu_rewrites
 from purerl.training.compiler.source import split
 
 SETTINGS: dict[str, Any] = FLAGS | {
@@ -56,9 +56,9 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def trace(kernel: Kernel) -> GraphModule:
+def trace(kernel: Kernel, threads: int) -> GraphModule:
     """Call the procedure once, on tensors that have shapes and no data."""
-    rewrites = CPU_REWRITES if kernel.tensors[0].is_cpu else {}
+    rewrites = cpu_rewrites(threads) if kernel.tensors[0].is_cpu else {}
     with _quietly():
         graph = make_fx(
             lambda *tensors: kernel.call(*tensors),

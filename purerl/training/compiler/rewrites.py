@@ -1,5 +1,6 @@
 """Operations that the CPU does faster when spelled another way. Each is exact to rounding."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ TANH_EVEN = (1.19825839466702e-06, 1.18534705686654e-04, 2.26843463243900e-03, 4
 TANH_SATURATES = 7.90531110763549805
 THIN = 4
 NARROW = 24
+FEWEST_SAMPLES, MOST_WEIGHTS = 64, 2**17
+"""For each thread, in a product that is shared out by its samples."""
 
 
 def _polynomial(x: Tensor, coefficients: tuple[float, ...]) -> Tensor:
@@ -40,23 +43,41 @@ def _laid_out(x: Tensor) -> Tensor:
     return force_stride_order(x, torch.empty(x.shape, device="meta").stride())  # type: ignore[no-any-return]
 
 
-def product(left: Tensor, right: Tensor) -> Any:
-    """Matrix products with one small side, at which BLAS is poor."""
+def _by_thread(left: Tensor, right: Tensor, threads: int) -> Any:
+    """Each thread takes the samples that it has in the loops around, so they stay in its cache."""
+    (rows, inner), columns = left.shape, right.shape[1]
+    over_samples = left.stride(0) == 1  # A weight's gradient sums over them.
+    samples, weights = (inner, rows * columns) if over_samples else (rows, inner * columns)
+    if samples % threads or samples < FEWEST_SAMPLES * threads or weights > MOST_WEIGHTS:
+        return NotImplemented
+    if over_samples:
+        shares = left.mT.reshape(threads, -1, rows).mT @ right.reshape(threads, -1, columns)
+        return shares.sum(0)
+    return (left.reshape(threads, -1, inner) @ right.expand(threads, -1, -1)).reshape(rows, columns)
+
+
+def product(left: Tensor, right: Tensor, *, threads: int) -> Any:
+    """Matrix products that are small or have one small side, at which BLAS is poor."""
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
     if inner <= THIN:  # As a few multiplications, which fuse with their neighbours.
         right = _laid_out(right)
         first, *rest = (left[..., k : k + 1] * right[..., k : k + 1, :] for k in range(inner))
         return sum(rest, first)
+    shared = _by_thread(left, right, threads) if threads > 1 and left.dim() == 2 else NotImplemented
+    if shared is not NotImplemented:
+        return shared
     if columns < min(rows, NARROW):  # BLAS vectorises along the columns of its result.
         return (right.mT @ left.mT).mT
     return NotImplemented
 
 
-def addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+def addmm(
+    bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1, *, threads: int
+) -> Any:
     """BLAS would first copy the bias into every row. Added later, it joins the activation."""
     if beta != 1 or alpha != 1:
         return NotImplemented
-    result = product(left, right)
+    result = product(left, right, threads=threads)
     return (left @ right if result is NotImplemented else result) + bias
 
 
@@ -78,11 +99,13 @@ def _on_channels_last(operation: Any, images: int, groups_at: int) -> Callable[.
     return rewritten
 
 
-CPU_REWRITES: dict[Any, Callable[..., Any]] = {
-    aten.tanh.default: tanh,
-    aten.mm.default: product,
-    aten.bmm.default: product,
-    aten.addmm.default: addmm,
-    aten.convolution.default: _on_channels_last(aten.convolution.default, 2, 8),
-    aten.convolution_backward.default: _on_channels_last(aten.convolution_backward.default, 3, 9),
-}
+def cpu_rewrites(threads: int) -> dict[Any, Callable[..., Any]]:
+    forward, backward = aten.convolution.default, aten.convolution_backward.default
+    return {
+        aten.tanh.default: tanh,
+        aten.mm.default: functools.partial(product, threads=threads),
+        aten.bmm.default: functools.partial(product, threads=threads),
+        aten.addmm.default: functools.partial(addmm, threads=threads),
+        forward: _on_channels_last(forward, 2, 8),
+        backward: _on_channels_last(backward, 3, 9),
+    }
