@@ -12,6 +12,7 @@ from purerl.training.compiler import (
     cache,
     compile_kernels,
     door,
+    inductor,
     precision,
     rewrites,
 )
