@@ -62,6 +62,19 @@ CASES = {
             },
         },
     ),
+    "sac-default-widths": (
+        1,
+        {
+            "algo": {
+                "name": "sac",
+                "rollout_steps": 8,
+                "warmup_steps": 0,
+                "updates_per_step": 1 / 64,
+            },
+            "env": {"id": "Pendulum-v1", "num_envs": 8},
+            "net": {"hidden": [256, 256]},
+        },
+    ),
     "sac-redq": (
         1,
         {

@@ -84,7 +84,7 @@ def _build(kernel: Kernel, graph: Any, entry: Entry, threads: int) -> None:
     with entry.lock():
         if entry.notes() is None:  # Another process may have built it while this one waited.
             graph = graph or _inductor().trace(kernel, threads)
-            with _inductor().build(graph, kernel.tensors, threads) as files:
+            with _inductor().build(kernel, graph, threads) as files:
                 entry.store(files, kernel.notes)
 
 

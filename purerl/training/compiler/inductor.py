@@ -21,6 +21,7 @@ from torch._inductor.graph import GraphLowering
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from purerl.training.compiler.critics import compress_gradients
 from purerl.training.compiler.kernel import Kernel
 from purerl.training.compiler.native import FLAGS, build_library
 from purerl.training.compiler.passes import tidy
@@ -81,7 +82,7 @@ def fingerprint(graph: GraphModule) -> str:
 
 
 @contextlib.contextmanager
-def build(graph: GraphModule, tensors: list[Tensor], threads: int) -> Iterator[list[Path]]:
+def build(kernel: Kernel, graph: GraphModule, threads: int) -> Iterator[list[Path]]:
     """The files that `program.load` needs."""
     known = torch._inductor.config.get_config_copy()
     settings = {k: v for k, v in (SETTINGS | {"cpp.threads": threads}).items() if k in known}
@@ -94,7 +95,9 @@ def build(graph: GraphModule, tensors: list[Tensor], threads: int) -> Iterator[l
     ):
         library, source, data = (Path(scratch, name) for name in (LIBRARY, SOURCE, CONSTANTS))
         flat, closed_over = _with_constants_as_inputs(graph)
-        module, constants = _write_module(flat, [*closed_over, *tensors])
+        compress_gradients(flat.graph, kernel.members)
+        flat.recompile()
+        module, constants = _write_module(flat, [*closed_over, *kernel.tensors])
         cpp, python = split(module, constants)
         build_library(library, cpp)
         source.write_text(python)

@@ -4,14 +4,14 @@ import operator
 from typing import Any
 
 import torch
-import torch._inductor.test_operators
 from torch.fx import Graph, Node, map_arg
 
-from purerl.training.compiler.rewrites import NARROW
+from purerl.training.compiler.rewrites import NARROW, stored
 
 aten = torch.ops.aten
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 BROADCAST = 16
+BLOCK = 16
 SWAP = [0, 2, 1]
 
 
@@ -19,6 +19,7 @@ def tidy(graph: Graph) -> None:
     _skip_split_then_join(graph)
     _transpose_inside_products(graph)
     _merge_repeated_work(graph)
+    _sum_in_blocks(graph)
     _store_reused_values(graph)
 
 
@@ -60,6 +61,7 @@ def _transpose_inside_products(graph: Graph) -> None:
         if (
             source.target is aten.bmm.default
             and len(source.users) == 1
+            and source.args[0].meta["val"].stride(-1) != 1
             and list(node.args[1]) == SWAP
             and source.meta["val"].mT.shape == value.shape
             and value.shape[-1] >= min(value.shape[-2], NARROW)
@@ -68,6 +70,22 @@ def _transpose_inside_products(graph: Graph) -> None:
                 left, right = (_call(graph, aten.permute.default, x, SWAP) for x in source.args)
                 node.replace_all_uses_with(_call(graph, aten.bmm.default, right, left))
     graph.eliminate_dead_code()
+
+
+def _sum_in_blocks(graph: Graph) -> None:
+    """Inductor sums down one narrow strip of columns at a time, and so reads memory in leaps."""
+    for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+        source, axes = node.args[:2]
+        value = source.meta["val"]
+        if node.kwargs or len(axes or ()) != 1 or not value.dim():
+            continue
+        axis = axes[0] % value.dim()
+        size = value.shape[axis]
+        if size % BLOCK == 0 and size >= 4 * BLOCK and value.stride(axis) >= 128:
+            with graph.inserting_before(node):
+                shape = [*value.shape[:axis], size // BLOCK, BLOCK, *value.shape[axis + 1 :]]
+                blocks = _call(graph, aten.reshape.default, source, shape)
+                node.update_arg(0, _call(graph, aten.sum.dim_IntList, blocks, [axis + 1]))
 
 
 def _call(graph: Graph, operation: Any, *arguments: Any) -> Node:
@@ -100,9 +118,9 @@ def _store_reused_values(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.target is aten.index.Tensor or (_is_pointwise(node) and _is_reread(node)):
             with graph.inserting_after(node):
-                stored = graph.call_function(torch.ops._inductor_test.realize.default, (node,))
-            stored.meta = node.meta.copy()
-            node.replace_all_uses_with(stored, lambda user, stored=stored: user is not stored)
+                kept = graph.call_function(stored, (node,))
+            kept.meta = node.meta.copy()
+            node.replace_all_uses_with(kept, lambda user, kept=kept: user is not kept)
 
 
 def _is_reread(node: Node) -> bool:

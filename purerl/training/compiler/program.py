@@ -13,14 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from purerl.training.compiler import ragged
+
 LIBRARY, SOURCE, CONSTANTS = "loops.so", "program.py", "constants.pt"
-PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+PRODUCTS = {
+    name: getattr(torch, name) for name in ("mm", "bmm", "addmm", "baddbmm")
+} | ragged.FUNCTIONS
 """These write into a buffer that they are given."""
 MOST_KEPT_BYTES = 32 * 2**20
 
 
 def load(folder: Path, tensors: list[Tensor]) -> Callable[[], Any]:
-    names: dict[str, Any] = {"extern_kernels": torch}
+    names: dict[str, Any] = {"extern_kernels": types.SimpleNamespace(**vars(torch) | PRODUCTS)}
     exec(compile((folder / SOURCE).read_bytes(), folder / SOURCE, "exec"), names)
     names |= {name: _loop(folder / LIBRARY, entry) for name, entry in names["LOOPS"].items()}
     first_inputs, constants = torch.load(folder / CONSTANTS, weights_only=True)
@@ -56,7 +60,7 @@ def _bound_steps(names: dict[str, Any], tensors: list[Tensor]) -> list[Callable[
         sizes.append(buffer.nbytes)
         return buffer
 
-    products = types.SimpleNamespace(**{name: deferred(getattr(torch, name)) for name in PRODUCTS})
+    products = types.SimpleNamespace(**{name: deferred(each) for name, each in PRODUCTS.items()})
     stand_ins: dict[str, Any] = {name: deferred(names[name]) for name in names["LOOPS"]}
     stand_ins |= {"extern_kernels": products, "empty_strided_cpu": allocate}
     types.FunctionType(names["call"].__code__, names | stand_ins)(list(tensors))

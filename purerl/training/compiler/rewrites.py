@@ -5,10 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._inductor.test_operators
 from torch import Tensor
 from torch._inductor.inductor_prims import force_stride_order
 
 aten = torch.ops.aten
+stored: Callable[[Tensor], Tensor] = torch.ops._inductor_test.realize.default
+"""Has Inductor keep a value in memory, where it would fold its formula into each reader."""
 
 # The [13/6] rational approximation that Eigen and XLA use, highest power first.
 TANH_ODD = (
@@ -38,9 +41,10 @@ def tanh(x: Tensor) -> Any:
     return _laid_out(x * _polynomial(square, TANH_ODD) / _polynomial(square, TANH_EVEN))
 
 
-def _laid_out(x: Tensor) -> Tensor:
+def _laid_out(x: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
     """Contiguous in memory. Inductor would fold a plain `contiguous()` into strided loads."""
-    return force_stride_order(x, torch.empty(x.shape, device="meta").stride())  # type: ignore[no-any-return]
+    model = torch.empty(x.shape, device="meta", memory_format=layout)
+    return force_stride_order(x, model.stride())  # type: ignore[no-any-return]
 
 
 def _by_thread(left: Tensor, right: Tensor, threads: int) -> Any:
@@ -81,11 +85,6 @@ def addmm(
     return (left @ right if result is NotImplemented else result) + bias
 
 
-def _channels_last(x: Tensor) -> Tensor:
-    model = torch.empty(x.shape, device="meta", memory_format=torch.channels_last)
-    return force_stride_order(x, model.stride())  # type: ignore[no-any-return]
-
-
 def _on_channels_last(operation: Any, images: int, groups_at: int) -> Callable[..., Any]:
     """oneDNN would otherwise reorder each image on its way in and out."""
 
@@ -94,7 +93,7 @@ def _on_channels_last(operation: Any, images: int, groups_at: int) -> Callable[.
         done = all(x.is_contiguous(memory_format=torch.channels_last) for x in first)
         if done or first[0].dim() != 4 or arguments[groups_at] != 1:
             return NotImplemented
-        return operation(*map(_channels_last, first), *rest)
+        return operation(*(_laid_out(x, torch.channels_last) for x in first), *rest)
 
     return rewritten
 

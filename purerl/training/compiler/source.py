@@ -11,6 +11,7 @@ from typing import Any
 
 from torch._inductor.codecache import CppPythonBindingsCodeCache as Bindings
 
+from purerl.training.compiler import ragged
 from purerl.training.compiler.program import PRODUCTS
 
 BOOKKEEPING = ("empty_strided_cpu", "reinterpret_tensor", "assert_size_stride", "args.clear")
@@ -18,6 +19,11 @@ BOOKKEEPING = ("empty_strided_cpu", "reinterpret_tensor", "assert_size_stride", 
 
 def split(module: str, constants: Collection[str]) -> tuple[str, str]:
     """The C++ of all loops, and the Python that `program.load` runs."""
+    module = re.sub(
+        rf"torch\.ops\.purerl\.({'|'.join(ragged.FUNCTIONS)})\.default",
+        r"extern_kernels.\1",
+        module,
+    )
     statements = ast.parse(module).body
     (call,) = (s for s in statements if isinstance(s, ast.FunctionDef) and s.name == "call")
     if ast.unparse(call.body[-1]) != "return ()":
