@@ -103,7 +103,7 @@ class Learner(abc.ABC):
 
     def diverged_metric(self, seat: int) -> str | None:
         totals = self.totals.members[seat]
-        if math.isfinite(totals.sum()):
+        if math.isfinite(sum(totals.tolist())):
             return None
         return str(self.update.notes["metrics"][np.isfinite(totals[1:]).argmin()])
 

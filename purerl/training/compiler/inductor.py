@@ -30,7 +30,7 @@ from purerl.training.compiler.rewrites import cpu_rewrites
 from purerl.training.compiler.source import split
 
 SETTINGS: dict[str, Any] = FLAGS | {
-    "cpp.min_chunk_size": 8_192,
+    "cpp.min_chunk_size": 2_048,
     "post_grad_custom_pre_pass": tidy,
     "alignment_asserts": False,
     "layout_optimization": False,

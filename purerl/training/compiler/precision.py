@@ -14,7 +14,7 @@ from purerl.core.trees import tree_map
 
 aten = torch.ops.aten
 CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
-PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
+MATRIX_PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 NARROWEST = 32
 """Narrower products, such as a network's first and last, would lose digits and gain no time."""
 
@@ -27,7 +27,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 class BFloat16Products(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        wide = op in PRODUCTS and min(*args[-2].shape[-2:], args[-1].shape[-1]) >= NARROWEST
+        wide = op in MATRIX_PRODUCTS and min(*args[-2].shape[-2:], args[-1].shape[-1]) >= NARROWEST
         if kwargs or not (wide or op in CONVOLUTIONS) or args[1].dtype != torch.float32:
             return op(*args, **(kwargs or {}))
         if op is aten.addmm.default:

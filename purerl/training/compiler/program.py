@@ -16,15 +16,16 @@ from torch import Tensor
 from purerl.training.compiler import ragged
 
 LIBRARY, SOURCE, CONSTANTS = "loops.so", "program.py", "constants.pt"
-PRODUCTS = {
-    name: getattr(torch, name) for name in ("mm", "bmm", "addmm", "baddbmm")
-} | ragged.FUNCTIONS
-"""These write into a buffer that they are given."""
+WRITE_INTO_BUFFERS = ("mm", "bmm", "addmm", "baddbmm")
 MOST_KEPT_BYTES = 32 * 2**20
 
 
 def load(folder: Path, tensors: list[Tensor]) -> Callable[[], Any]:
-    names: dict[str, Any] = {"extern_kernels": types.SimpleNamespace(**vars(torch) | PRODUCTS)}
+    # Inductor's bindings find a tensor's data through the function at this address.
+    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(
+        torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
+    )
+    names: dict[str, Any] = {"extern_kernels": torch, "ragged": ragged.run}
     exec(compile((folder / SOURCE).read_bytes(), folder / SOURCE, "exec"), names)
     names |= {name: _loop(folder / LIBRARY, entry) for name, entry in names["LOOPS"].items()}
     first_inputs, constants = torch.load(folder / CONSTANTS, weights_only=True)
@@ -36,10 +37,6 @@ def load(folder: Path, tensors: list[Tensor]) -> Callable[[], Any]:
 
 
 def _loop(library: Path, entry: str) -> Any:
-    # Inductor's bindings find a tensor's data through the function at this address.
-    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(
-        torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
-    )
     spec: Any = importlib.util.spec_from_file_location(f"{__name__}.{entry}", library)
     return getattr(importlib.util.module_from_spec(spec), entry)
 
@@ -60,13 +57,18 @@ def _bound_steps(names: dict[str, Any], tensors: list[Tensor]) -> list[Callable[
         sizes.append(buffer.nbytes)
         return buffer
 
-    products = types.SimpleNamespace(**{name: deferred(each) for name, each in PRODUCTS.items()})
+    products = {name: deferred(getattr(torch, name)) for name in WRITE_INTO_BUFFERS}
     stand_ins: dict[str, Any] = {name: deferred(names[name]) for name in names["LOOPS"]}
-    stand_ins |= {"extern_kernels": products, "empty_strided_cpu": allocate}
+    stand_ins |= {
+        "extern_kernels": types.SimpleNamespace(**products),
+        "ragged": lambda *arguments: steps.append(ragged.bind(*arguments)),
+        "empty_strided_cpu": allocate,
+    }
     types.FunctionType(names["call"].__code__, names | stand_ins)(list(tensors))
     return steps if sum(sizes) <= MOST_KEPT_BYTES else []
 
 
 def _run_all(steps: list[Callable[[], Any]]) -> None:
-    for step in steps:
-        step()
+    with torch._C._InferenceMode(True):  # Else autograd looks at each product.
+        for step in steps:
+            step()

@@ -4,26 +4,48 @@ Operands are `[member, matrix, rows, columns]`. Each member has its own number o
 rounding does not depend on its neighbours.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
+Call = Callable[[], Any]
 
-def sum_over_first_rows(sizes: Tensor, left: Tensor, right: Tensor, out: Tensor) -> None:
+
+def sum_over_first_rows(left: Tensor, right: Tensor, out: Tensor, size: int) -> Call:
     """`left[:size].mT @ right[:size]`."""
-    for member, size in enumerate(sizes.tolist()):
-        torch.bmm(left[member, :, :size].mT, right[member, :, :size], out=out[member])
+    return functools.partial(torch.bmm, left[:, :size].mT, right[:, :size], out=out)
 
 
-def multiply_first_rows(sizes: Tensor, left: Tensor, right: Tensor, out: Tensor) -> None:
-    """`left[:size] @ right`. A member's results lie end to end, as BLAS batches no others."""
-    matrices = left.shape[1]
-    for member, size in enumerate(sizes.tolist()):
-        rows = out[member, : matrices * size].view(matrices, size, -1)
-        torch.bmm(left[member, :, :size], right[member], out=rows)
+def multiply_first_rows(left: Tensor, right: Tensor, out: Tensor, size: int) -> Call:
+    """`left[:size] @ right`. The results lie end to end, as BLAS batches no others."""
+    rows = out[: len(left) * size].view(len(left), size, -1)
+    return functools.partial(torch.bmm, left[:, :size], right, out=rows)
 
 
-FUNCTIONS = {each.__name__: each for each in (sum_over_first_rows, multiply_first_rows)}
-for _name, _function in FUNCTIONS.items():
-    _schema = "(Tensor sizes, Tensor left, Tensor right, Tensor(a!) out) -> ()"
-    torch.library.define(f"purerl::{_name}", _schema)
-    torch.library.impl(f"purerl::{_name}", "cpu", _function)
+PRODUCTS = {each.__name__: each for each in (sum_over_first_rows, multiply_first_rows)}
+
+
+def bind(name: str, sizes: Tensor, *tensors: Tensor) -> Call:
+    """A call that may be repeated on new values. Slicing is slow, so it keeps its slices."""
+
+    @functools.cache
+    def sliced(member: int, size: int) -> Call:
+        left, right, out = (tensor[member] for tensor in tensors)
+        return PRODUCTS[name](left, right, out, size)
+
+    return lambda: [sliced(member, size)() for member, size in enumerate(sizes.tolist())]
+
+
+def run(name: str, *tensors: Tensor) -> None:
+    bind(name, *tensors)()
+
+
+def as_operator(name: str) -> Any:
+    """For a traced graph. It takes the sizes, then left, right and out."""
+    schema = "(Tensor sizes, Tensor left, Tensor right, Tensor(a!) out) -> ()"
+    torch.library.define(f"purerl::{name}", schema)
+    torch.library.impl(f"purerl::{name}", "cpu", functools.partial(run, name))
+    return getattr(torch.ops.purerl, name)

@@ -20,7 +20,7 @@ TANH_ODD = (
 )  # fmt: skip
 TANH_EVEN = (1.19825839466702e-06, 1.18534705686654e-04, 2.26843463243900e-03, 4.89352518554385e-03)
 TANH_SATURATES = 7.90531110763549805
-THIN = 4
+THIN, THIN_ON_THREADS = 4, 16
 NARROW = 24
 FEWEST_SAMPLES, MOST_WEIGHTS = 64, 2**17
 """For each thread, in a product that is shared out by its samples."""
@@ -63,10 +63,13 @@ def _by_thread(left: Tensor, right: Tensor, threads: int) -> Any:
 def product(left: Tensor, right: Tensor, *, threads: int) -> Any:
     """Matrix products that are small or have one small side, at which BLAS is poor."""
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
-    if inner <= THIN:  # As a few multiplications, which fuse with their neighbours.
+    # As a few multiplications, which fuse with their neighbours, and spare threads a meeting.
+    if inner <= (THIN if threads == 1 else THIN_ON_THREADS):
         right = _laid_out(right)
         first, *rest = (left[..., k : k + 1] * right[..., k : k + 1, :] for k in range(inner))
         return sum(rest, first)
+    if rows == 1 and left.dim() == 3:  # Inductor would do this too, but after `passes.tidy`.
+        return (left.mT * right).sum(1, keepdim=True)
     shared = _by_thread(left, right, threads) if threads > 1 and left.dim() == 2 else NotImplemented
     if shared is not NotImplemented:
         return shared

@@ -14,10 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from purerl.training.compiler import ragged  # noqa: F401  It defines `torch.ops.purerl`.
+from purerl.training.compiler import ragged
 from purerl.training.compiler.rewrites import stored
 
 aten = torch.ops.aten
+sum_over_first_rows = ragged.as_operator("sum_over_first_rows")
+multiply_first_rows = ragged.as_operator("multiply_first_rows")
 BLOCK = 16
 
 
@@ -67,7 +69,7 @@ def times(gradient: Gradient, layer: Tensor) -> Tensor:
     shared = (steady[..., None] * layer).sum(2, keepdim=True)
     rows = own[..., None] * _pick(layer, unit_of_row) + _only_first(len(row)) * shared
     out = layer.new_empty(*slopes.shape[:2], slopes.shape[3], layer.shape[3])
-    torch.ops.purerl.sum_over_first_rows(used.amax((1, 2)), slopes, rows.contiguous(), out)
+    sum_over_first_rows(used.amax((1, 2)), slopes, rows.contiguous(), out)
     return out.flatten(0, 1)
 
 
@@ -76,7 +78,7 @@ def times_from_left(gradient: Gradient, inputs: Tensor) -> Tensor:
     members, critics, room, _ = gradient.slopes.shape
     inputs, sizes = inputs.mT.unflatten(0, (members, critics)), gradient.used.amax((1, 2))
     out = inputs.new_empty(members, critics * room, inputs.shape[3])
-    torch.ops.purerl.multiply_first_rows(sizes, gradient.slopes, inputs, out)
+    multiply_first_rows(sizes, gradient.slopes, inputs, out)
     at = stored(gradient.row_of_unit + torch.arange(critics)[:, None] * sizes[:, None, None])
     rows = _pick(out[:, None].expand(-1, critics, -1, -1), at)
     return stored(gradient.weights[..., None] * rows).flatten(0, 1).mT

@@ -13,7 +13,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 aten = torch.ops.aten
-RESHAPES = (aten.view.default, aten.expand.default, aten.alias.default, aten.detach.default)
+MAY_CHANGE_NOTHING = (
+    aten.view.default,
+    aten.expand.default,
+    aten.alias.default,
+    aten.detach.default,
+)
 
 
 class Tape(TorchDispatchMode):
@@ -30,7 +35,7 @@ class Tape(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if op is aten.scalar_tensor.default or (op.is_view and args[0] not in self._computed):
             return result
-        if op in RESHAPES and result.shape == args[0].shape and args[0] in self._computed:
+        if op in MAY_CHANGE_NOTHING and result.shape == args[0].shape and args[0] in self._computed:
             self._computed[result] = self._computed[args[0]]
             return result
         arguments: Any = map_aggregate((args, kwargs or {}), self._node)
