@@ -31,7 +31,7 @@ def build(peer, workload, **settings):
         case "C":
             return library.PPO("MlpPolicy", "Hopper-v5"), 2_048, 6_144
         case "D":
-            return library.SAC("MlpPolicy", "Hopper-v5", learning_starts=300), 400, 800
+            return library.SAC("MlpPolicy", "Hopper-v5", learning_starts=300), 400, 1_600
         case "H-memory":
             shapes = {"lstm_hidden_size": 64, "net_arch": [64, 64]}
             env = make_vec_env("CartPole-v1", 8)

@@ -1,9 +1,9 @@
 """Time each workload beside its peers, and print the table.
 
-    python benchmarks/speed.py [WORKLOAD ...] [--peers FOLDER] [--chart FILE]
+    python benchmarks/speed.py [WORKLOAD ...] [--rounds N] [--peers FOLDER] [--chart FILE]
 
 The peers are installed, the first time, in a virtual environment of their own. Keep the machine
-quiet.
+quiet. Its speed drifts, so the sides take turns, and a figure is the median of the rounds.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import json
 import os
 import tempfile
 from pathlib import Path
+from statistics import median
 
 from timing import HERE, peers_python, time_training, timed, warm_up
 from workloads import WORKLOADS
@@ -33,8 +34,11 @@ WHOLE_COMMAND = ("G", "I")
 
 
 @functools.cache
-def peer_figure(python, peer, workload):
-    """Steps a second with its better thread count, or else seconds for the whole command."""
+def peer_figure(python, peer, workload, turn):
+    """Steps a second with its better thread count, or else seconds for the whole command.
+
+    The two sweeps share a turn's figure.
+    """
     command = [python, HERE / "peers.py", peer, workload]
     if workload in WHOLE_COMMAND:
         return timed(command)[0]
@@ -45,18 +49,31 @@ def peer_figure(python, peer, workload):
     )
 
 
-def compare(python, name):
+def one_round(python, name, turn):
+    """purerl's figure, its ratio to the fastest peer, and each peer's figure."""
+    overrides, peers = WORKLOADS[name]
+    timing, whole = time_training(overrides), name[0] in WHOLE_COMMAND
+    theirs = [peer_figure(python, peer, name[0] if whole else name, turn) for peer in peers]
+    if whole:
+        return timing.seconds, min(theirs) / timing.seconds, *theirs
+    return timing.steps_per_second, timing.steps_per_second / max(theirs), *theirs
+
+
+def compare(python, name, rounds):
     """Print a workload's row, and return how many times faster than the fastest peer purerl is."""
     overrides, peers = WORKLOADS[name]
     warm_up(overrides)
-    timing, whole = time_training(overrides), name[0] in WHOLE_COMMAND
-    theirs = {peer: peer_figure(python, peer, name[0] if whole else name) for peer in peers}
-    ours = timing.seconds if whole else timing.steps_per_second
-    ratio = min(theirs.values()) / ours if whole else ours / max(theirs.values())
-    form = "{:,.1f} s" if whole else "{:,.0f}/s"
-    others = ", ".join(f"{peer} {form.format(figure)}" for peer, figure in theirs.items())
-    print(f"| {name} | {form.format(ours)} | {others} | {ratio:.2f}x |", flush=True)
-    return ratio
+    ours, ratios, *theirs = zip(*(one_round(python, name, k) for k in range(rounds)), strict=True)
+    form = "{:,.1f} s" if name[0] in WHOLE_COMMAND else "{:,.0f}/s"
+    others = (f"{peer} {form.format(median(own))}" for peer, own in zip(peers, theirs, strict=True))
+    cells = [name, form.format(median(ours)), ", ".join(others), f"{median(ratios):.2f}x"]
+    print(f"| {' | '.join(cells)} | {min(ratios):.2f} to {max(ratios):.2f} |", flush=True)
+    return median(ratios)
+
+
+def cold_start():
+    with tempfile.TemporaryDirectory() as empty:
+        return time_training(WORKLOADS["I"][0], PURERL_CACHE=empty).seconds
 
 
 def chart(ratios, path):
@@ -78,18 +95,16 @@ def chart(ratios, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peers", type=Path, default=HERE.parent / ".venv-peers")
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
     python = peers_python(options.peers)
-    print("| Workload | purerl | Peers | Ratio |\n|---|---|---|---|")
-    ratios = {name: compare(python, name) for name in options.workloads}
+    print("| Workload | purerl | Peers | Ratio | Range |\n|---|---|---|---|---|")
+    ratios = {name: compare(python, name, options.rounds) for name in options.workloads}
     if "I" in ratios:
-        with tempfile.TemporaryDirectory() as empty:
-            print(
-                "| I, empty cache | "
-                f"{time_training(WORKLOADS['I'][0], PURERL_CACHE=empty).seconds:.1f} s | | |"
-            )
+        seconds = median(cold_start() for _ in range(options.rounds))
+        print(f"| I, empty cache | {seconds:.1f} s | | | |")
     if options.chart:
         chart(ratios, options.chart)
 

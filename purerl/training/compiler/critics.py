@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from purerl.training.compiler import switching
+from purerl.training.compiler.products import suits_onednn
 
 aten = torch.ops.aten
 FEWEST_MULTIPLICATIONS = 2**22
@@ -26,6 +27,7 @@ def compress_gradients(graph: Graph, members: int) -> None:
             != [(count, samples, 1), (count, 1, units)]
             or samples * units * _value(forward.args[0]).shape[-1] < FEWEST_MULTIPLICATIONS
             or count % members
+            or suits_onednn(*map(_value, forward.args))  # Its products are cheap enough whole.
         ):
             continue
         with graph.inserting_after(gradient):

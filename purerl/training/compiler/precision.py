@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from purerl.core.trees import tree_map
+from purerl.training.compiler.products import MATRIX_PRODUCTS
 
 aten = torch.ops.aten
 CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
-MATRIX_PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 NARROWEST = 32
 """Narrower products, such as a network's first and last, would lose digits and gain no time."""
 

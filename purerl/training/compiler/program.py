@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from purerl.training.compiler import ragged
+from purerl.training.compiler.products import fastest
 
 LIBRARY, SOURCE, CONSTANTS = "loops.so", "program.py", "constants.pt"
 WRITE_INTO_BUFFERS = ("mm", "bmm", "addmm", "baddbmm")
@@ -25,7 +26,10 @@ def load(folder: Path, tensors: list[Tensor]) -> Callable[[], Any]:
     os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(
         torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
     )
-    names: dict[str, Any] = {"extern_kernels": torch, "ragged": ragged.run}
+    names: dict[str, Any] = {
+        "extern_kernels": _with_products(lambda call: call()),
+        "ragged": ragged.run,
+    }
     exec(compile((folder / SOURCE).read_bytes(), folder / SOURCE, "exec"), names)
     names |= {name: _loop(folder / LIBRARY, entry) for name, entry in names["LOOPS"].items()}
     first_inputs, constants = torch.load(folder / CONSTANTS, weights_only=True)
@@ -39,6 +43,17 @@ def load(folder: Path, tensors: list[Tensor]) -> Callable[[], Any]:
 def _loop(library: Path, entry: str) -> Any:
     spec: Any = importlib.util.spec_from_file_location(f"{__name__}.{entry}", library)
     return getattr(importlib.util.module_from_spec(spec), entry)
+
+
+def _with_products(take: Callable[[Callable[[], Any]], Any]) -> types.SimpleNamespace:
+    """Torch's functions, with products that hand their bound call to `take`."""
+
+    def bind(name: str, *operands: Tensor, **options: Any) -> Any:
+        product = fastest(getattr(torch, name), *operands[-2:])
+        return take(functools.partial(product, *operands, **options))
+
+    products = {name: functools.partial(bind, name) for name in WRITE_INTO_BUFFERS}
+    return types.SimpleNamespace(**vars(torch) | products)
 
 
 def _bound_steps(names: dict[str, Any], tensors: list[Tensor]) -> list[Callable[[], Any]]:
@@ -57,10 +72,9 @@ def _bound_steps(names: dict[str, Any], tensors: list[Tensor]) -> list[Callable[
         sizes.append(buffer.nbytes)
         return buffer
 
-    products = {name: deferred(getattr(torch, name)) for name in WRITE_INTO_BUFFERS}
     stand_ins: dict[str, Any] = {name: deferred(names[name]) for name in names["LOOPS"]}
     stand_ins |= {
-        "extern_kernels": types.SimpleNamespace(**products),
+        "extern_kernels": _with_products(steps.append),
         "ragged": lambda *arguments: steps.append(ragged.bind(*arguments)),
         "empty_strided_cpu": allocate,
     }

@@ -9,6 +9,8 @@ import torch._inductor.test_operators
 from torch import Tensor
 from torch._inductor.inductor_prims import force_stride_order
 
+from purerl.training.compiler.products import suits_onednn
+
 aten = torch.ops.aten
 stored: Callable[[Tensor], Tensor] = torch.ops._inductor_test.realize.default
 """Has Inductor keep a value in memory, where it would fold its formula into each reader."""
@@ -70,6 +72,8 @@ def product(left: Tensor, right: Tensor, *, threads: int) -> Any:
         return sum(rest, first)
     if rows == 1 and left.dim() == 3:  # Inductor would do this too, but after `passes.tidy`.
         return (left.mT * right).sum(1, keepdim=True)
+    if suits_onednn(left, right):
+        return NotImplemented
     shared = _by_thread(left, right, threads) if threads > 1 and left.dim() == 2 else NotImplemented
     if shared is not NotImplemented:
         return shared

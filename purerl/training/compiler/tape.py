@@ -12,6 +12,8 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from purerl.training.compiler.products import MATRIX_PRODUCTS, fastest
+
 aten = torch.ops.aten
 MAY_CHANGE_NOTHING = (
     aten.view.default,
@@ -32,14 +34,15 @@ class Tape(TorchDispatchMode):
         """Tensors that outlive a call: the kernel's own, constants, and views of either."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+        function = fastest(op, *args[-2:]) if op in MATRIX_PRODUCTS else op
+        result = function(*args, **(kwargs or {}))
         if op is aten.scalar_tensor.default or (op.is_view and args[0] not in self._computed):
             return result
         if op in MAY_CHANGE_NOTHING and result.shape == args[0].shape and args[0] in self._computed:
             self._computed[result] = self._computed[args[0]]
             return result
         arguments: Any = map_aggregate((args, kwargs or {}), self._node)
-        node = self._graph.call_function(op, *arguments)
+        node = self._graph.call_function(function, *arguments)
         if isinstance(result, list | tuple):
             for index, part in enumerate(result):
                 if isinstance(part, Tensor):
