@@ -11,18 +11,18 @@ SWEEP = (
     f"total_steps={SWEEP_STEPS}"
 )
 
-# purerl's overrides, and the peers that have the workload.
+# purerl's overrides, and the peers that have the workload. The fastest runs right after purerl.
 WORKLOADS = {
-    "A": (f"{GYMNASIUM} total_steps=2e5", ["sb3", "sbx"]),
+    "A": (f"{GYMNASIUM} total_steps=2e5", ["sbx", "sb3"]),
     "B": (f"{GYMNASIUM} algo=a2c total_steps=2e5", ["sb3"]),
     "C": (
         f"{HOPPER} algo.lr=3e-4 algo.rollout_steps=2048 algo.epochs=10 algo.minibatch_size=64 "
         "total_steps=20480",
-        ["sb3", "sbx"],
+        ["sbx", "sb3"],
     ),
     "D": (
         f"{HOPPER} algo=sac algo.warmup_steps=300 log.every=400 total_steps=2000",
-        ["sb3", "sbx"],
+        ["sbx", "sb3"],
     ),
     "E": ("env.backend=tensor total_steps=5e5", ["rejax"]),
     "F": ("-m env.backend=tensor seed=range(16) total_steps=1e5", ["rejax"]),

@@ -170,8 +170,8 @@ class Networks:
     def _each_critic(self, params: Params, view: View, action: Tensor | None, which: int) -> Tensor:
         """The stacked critics' outputs (0) or memories (1)."""
 
-        def one_critic(own: Params, frozen: Params, memory: Memory, given: list[Tensor]) -> Tensor:
-            arguments = (None, True) if which else given or (None,)
+        def one_critic(own: Params, frozen: Params, memory: Memory, action: Any = None) -> Tensor:
+            arguments = (None, True) if which else (action,)
             own_view = view._replace(frozen={"critic": frozen}, memory=memory)
             return self._run("critic", {"critic": own}, own_view, *arguments)[which]  # type: ignore[no-any-return]
 
@@ -181,12 +181,9 @@ class Networks:
             for name, value in view.memory.items()
             if name == "critic"
         }
-        stacked = (
-            params["critic"],
-            view.frozen["critic"],
-            memory,
-            [] if action is None else [action.expand(count, *action.shape)],
-        )
+        stacked = [params["critic"], view.frozen["critic"], memory]
+        if action is not None:  # A copy each keeps the gradient at the action one batched product.
+            stacked.append(action.expand(count, *action.shape))
         return map_over(one_critic, count, vmap=not self.vmap_obstacle)(*stacked)  # type: ignore[no-any-return]
 
     def _run(self, name: str, params: Params, view: View, *arguments: Any) -> Any:

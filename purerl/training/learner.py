@@ -107,14 +107,11 @@ class Learner(abc.ABC):
             return None
         return str(self.update.notes["metrics"][np.isfinite(totals[1:]).argmin()])
 
-    @contextlib.contextmanager
-    def pausing(self, seats: list[int]) -> Iterator[None]:
+    def pausing(self, seats: list[int]) -> contextlib.AbstractContextManager[None]:
         """Kernels step every member, so those who must sit out get their state back afterwards."""
-        tensors = tree_leaves((self.state, self.totals.device)) if seats else []
-        kept = [tensor[seats] for tensor in tensors]
-        yield
-        for tensor, rows in zip(tensors, kept, strict=True):
-            tensor[seats] = rows
+        if not seats:
+            return contextlib.nullcontext()
+        return _restoring(tree_leaves((self.state, self.totals.device)), seats)
 
     def save(self, seat: int, checkpoints: Checkpoints, prefix: str) -> dict[str, Any]:
         """What a member has here beyond its tensors."""
@@ -150,3 +147,11 @@ class Learner(abc.ABC):
         added = totals + torch.nn.functional.pad(values, (0, MOST_METRICS - len(metrics)))
         assign((state, totals), (new, added))
         return {"metrics": list(metrics)}
+
+
+@contextlib.contextmanager
+def _restoring(tensors: list[Tensor], seats: list[int]) -> Iterator[None]:
+    kept = [tensor[seats] for tensor in tensors]
+    yield
+    for tensor, rows in zip(tensors, kept, strict=True):
+        tensor[seats] = rows

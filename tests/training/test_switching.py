@@ -5,10 +5,13 @@ import torch
 from torch.nn.functional import linear
 
 from purerl.core.trees import tree_leaves, tree_map
-from purerl.training.compiler import compile_kernels, critics, inductor
+from purerl.training.compiler import Kernel, compile_kernels, critics, inductor, products, ragged
 from purerl.training.lockstep import Lockstep, assign
+from tests.helpers import assert_trees_close
+from tests.training.test_compiler import CASES, ROUNDING, after_learning
 
 CRITICS, SAMPLES, INPUTS = 2, 24, 30
+USUAL_THRESHOLD = critics.FEWEST_MULTIPLICATIONS
 ON, OFF, SWITCHES = 50.0, -50.0, 0.0
 BIASES = {
     "mixed": [ON, SWITCHES, OFF, SWITCHES, ON],
@@ -108,11 +111,30 @@ def test_other_layers_are_left_as_they_are(outputs, activation):
     assert_right(results, problems, activation=activation)
 
 
+def test_sac_at_its_defaults_has_three_such_products_and_the_same_update(tmp_path, monkeypatch):
+    monkeypatch.setattr(critics, "FEWEST_MULTIPLICATIONS", USUAL_THRESHOLD)
+    monkeypatch.setattr(products, "onednn_is_faster", lambda: False)
+    expected = after_learning(tmp_path / "plain", *CASES["sac-default-widths"])
+    counts = []
+
+    def use_rewritten(kernel):
+        graph = inductor.trace(kernel, 2)
+        critics.compress_gradients(graph.graph, kernel.members)
+        graph.recompile()
+        kernel.run = lambda: graph(*kernel.tensors)
+        counts.append(graph.code.count("switching_times"))
+
+    monkeypatch.setattr(Kernel, "use_tape", use_rewritten)
+    results = after_learning(tmp_path / "rewritten", *CASES["sac-default-widths"])
+    assert max(counts) == 3
+    assert_trees_close(results, expected, **ROUNDING)
+
+
 @pytest.mark.slow
 def test_one_compiled_program_follows_the_units_as_they_change():
     kernel, arguments, results = kernel_for([problem("mixed", 37)] * 2)
     assert compile_kernels([kernel], None, 2, lambda: None) is None
-    assert "first_rows" in repr(kernel.run.args)
+    assert sum(step.__module__ == ragged.__name__ for step in kernel.run.args[0]) == 2
     for biases in BIASES:
         problems = [problem(biases, 37), problem("mixed", 37, seed=1)]
         for leaf, *values in zip(arguments, *map(tree_leaves, problems), strict=True):

@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 import torch
+from torch._inductor.inductor_prims import force_stride_order
 from torch.fx import Graph, Node, map_arg
 
 from purerl.training.compiler.rewrites import NARROW, stored
@@ -17,6 +18,7 @@ SWAP = [0, 2, 1]
 
 def tidy(graph: Graph) -> None:
     _skip_split_then_join(graph)
+    _skip_unused_columns(graph)
     _transpose_inside_products(graph)
     _merge_repeated_work(graph)
     _sum_in_blocks(graph)
@@ -51,13 +53,40 @@ def _before_reshaping(node: Any) -> Any:
     return _before_reshaping(node.args[0]) if node.target in RESHAPES else node
 
 
+def _before_unshared_reshaping(node: Any) -> Any:
+    alone = node.target in RESHAPES and len(node.users) == 1
+    return _before_unshared_reshaping(node.args[0]) if alone else node
+
+
+def _skip_unused_columns(graph: Graph) -> None:
+    """An actor needs a critic's gradient at the action, and not at the observation beside it."""
+    for node in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
+        whole, axis, *bounds = node.args
+        source = product = _before_unshared_reshaping(whole)
+        if turned := source.target is aten.permute.default and list(source.args[1]) == SWAP:
+            product = _before_unshared_reshaping(source.args[0])
+        if product.target is not aten.bmm.default or {len(source.users), len(product.users)} != {1}:
+            continue
+        result, shape = product.meta["val"], whole.meta["val"].shape
+        result = result.mT if turned else result
+        if (axis + 1) % len(shape) or result.shape != source.meta["val"].shape:
+            continue
+        if result.shape[-1] == shape[-1]:
+            with graph.inserting_before(node):
+                left, right = product.args if turned else _transposed(graph, product)
+                rows = _call(graph, aten.slice.Tensor, left, 1, *bounds)
+                dense = rows.meta["val"].contiguous().stride()
+                rows = _call(graph, force_stride_order, rows, dense)
+                columns = _swap(graph, _call(graph, aten.bmm.default, rows, right))
+                kept = [*node.meta["val"].shape]
+                node.replace_all_uses_with(_call(graph, aten.reshape.default, columns, kept))
+    graph.eliminate_dead_code()
+
+
 def _transpose_inside_products(graph: Graph) -> None:
     """Under `vmap` a weight's gradient comes out transposed. BLAS can turn it for nothing."""
     for node in graph.find_nodes(op="call_function", target=aten.permute.default):
-        source: Any = node.args[0]
-        while source.target in RESHAPES and len(source.users) == 1:
-            source = source.args[0]
-        value = node.meta["val"]
+        source, value = _before_unshared_reshaping(node.args[0]), node.meta["val"]
         if (
             source.target is aten.bmm.default
             and len(source.users) == 1
@@ -67,9 +96,18 @@ def _transpose_inside_products(graph: Graph) -> None:
             and value.shape[-1] >= min(value.shape[-2], NARROW)
         ):
             with graph.inserting_before(node):
-                left, right = (_call(graph, aten.permute.default, x, SWAP) for x in source.args)
-                node.replace_all_uses_with(_call(graph, aten.bmm.default, right, left))
+                turned = _call(graph, aten.bmm.default, *_transposed(graph, source))
+                node.replace_all_uses_with(turned)
     graph.eliminate_dead_code()
+
+
+def _transposed(graph: Graph, product: Node) -> list[Node]:
+    """The operands that give a product's transpose."""
+    return [_swap(graph, operand) for operand in reversed(product.args)]
+
+
+def _swap(graph: Graph, matrices: Any) -> Node:
+    return _call(graph, aten.permute.default, matrices, SWAP)
 
 
 def _sum_in_blocks(graph: Graph) -> None:
