@@ -37,7 +37,6 @@ SETTINGS: dict[str, Any] = FLAGS | {
     "pattern_matcher": False,
     "use_pre_grad_passes": False,
     "use_joint_graph_passes": False,
-    "reorder_for_peak_memory": False,
     "comment_origin": False,
     "graph_partition": False,
     "fx_graph_cache": False,

@@ -39,13 +39,13 @@ def bind(name: str, sizes: Tensor, *tensors: Tensor) -> Call:
     return lambda: [sliced(member, size)() for member, size in enumerate(sizes.tolist())]
 
 
-def run(name: str, *tensors: Tensor) -> None:
-    bind(name, *tensors)()
-
-
 def as_operator(name: str) -> Any:
     """For a traced graph. It takes the sizes, then left, right and out."""
+
+    def run(*tensors: Tensor) -> None:
+        bind(name, *tensors)()
+
     schema = "(Tensor sizes, Tensor left, Tensor right, Tensor(a!) out) -> ()"
     torch.library.define(f"purerl::{name}", schema)
-    torch.library.impl(f"purerl::{name}", "cpu", functools.partial(run, name))
+    torch.library.impl(f"purerl::{name}", "cpu", run)
     return getattr(torch.ops.purerl, name)
