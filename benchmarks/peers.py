@@ -31,7 +31,8 @@ def build(peer, workload, **settings):
         case "C":
             return library.PPO("MlpPolicy", "Hopper-v5"), 2_048, 6_144
         case "D":
-            return library.SAC("MlpPolicy", "Hopper-v5", learning_starts=300), 400, 1_600
+            steps = 1_600 if peer == "sbx" else 400  # About as long a time for both.
+            return library.SAC("MlpPolicy", "Hopper-v5", learning_starts=300), 400, steps
         case "H-memory":
             shapes = {"lstm_hidden_size": 64, "net_arch": [64, 64]}
             env = make_vec_env("CartPole-v1", 8)
