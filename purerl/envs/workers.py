@@ -12,13 +12,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import optree
 
 from purerl.core.errors import PurerlError
 from purerl.core.spec import Spec
 from purerl.envs.copies import Copies
+from purerl.envs.sending import pack, unpack
 from purerl.envs.source import Board, Outcomes, Source
 
 CLOSING_SECONDS = 5
@@ -91,7 +91,7 @@ class Workers(Source):
         theirs.close()
         self._pipes.append(ours)
         ours.send([*sys.path, str(Path.cwd())])
-        ours.send_bytes(cloudpickle.dumps(job))
+        ours.send_bytes(pack(job))
 
     def _read_board(self) -> None:
         for own, shared in self._board_pairs:
@@ -141,7 +141,7 @@ def _shared_arrays(path: str, mode: Any, spec: Spec, slots: int) -> tuple[Board,
 
 def _serve(pipe: Connection) -> None:
     sys.path[:] = pipe.recv()
-    make, spec, path, slots, share = cloudpickle.loads(pipe.recv_bytes())
+    make, spec, path, slots, share = unpack(pipe.recv_bytes())
     board, row = _shared_arrays(path, "r+", spec, slots)
     own_board: Any = optree.tree_map(lambda array: array[share], board)  # type: ignore[arg-type]
     own_row: Any = optree.tree_map(lambda array: array[:, share], row)  # type: ignore[arg-type]

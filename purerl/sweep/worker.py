@@ -9,10 +9,13 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
+import torch
+
 from purerl.core.errors import PurerlError
+from purerl.sweep.afresh import spawn
 from purerl.sweep.seating import Table
 from purerl.training.loop import NOBODY, Population, Seat
-from purerl.training.processes import fork
+from purerl.training.processes import fork, forks_can_take_gradients
 from purerl.training.signals import StopRequest
 
 REPORT_SECONDS = 0.2
@@ -55,24 +58,25 @@ class Worker:
         self.table = table
         self.busy: Any = multiprocessing.RawArray("i", [NOBODY])
         self.pipe, theirs = multiprocessing.Pipe(duplex=False)
-        self.process = fork(functools.partial(self._train, theirs))
+        can_fork = not torch.cuda.is_initialized() and forks_can_take_gradients()
+        start = fork if can_fork else spawn
+        self.process = start(functools.partial(_train, table), theirs, self.busy)
         theirs.close()
 
-    def _train(self, pipe: Connection) -> None:
-        # Ctrl-C reaches the sweep's process too, which passes it on as SIGTERM.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        listener = RemoteListener(pipe)
-        with contextlib.ExitStack() as claims:
-            seats: list[Seat] = [None] * len(self.table.seats)
-            for index, trial in enumerate(self.table.seats):
-                try:
-                    if trial:
-                        claims.enter_context(trial.folder.claimed())
-                        seats[index] = trial.plan, trial.folder
-                except PurerlError as error:
-                    listener.note(str(error))
-            if any(seats):
-                Population(seats, listener, self.table.threads, self.busy).train(
-                    StopRequest([signal.SIGTERM])
-                )
+
+def _train(table: Table, pipe: Connection, busy: Any) -> None:
+    # Ctrl-C reaches the sweep's process too, which passes it on as SIGTERM.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    listener = RemoteListener(pipe)
+    with contextlib.ExitStack() as claims:
+        seats: list[Seat] = [None] * len(table.seats)
+        for index, trial in enumerate(table.seats):
+            try:
+                if trial:
+                    claims.enter_context(trial.folder.claimed())
+                    seats[index] = trial.plan, trial.folder
+            except PurerlError as error:
+                listener.note(str(error))
+        if any(seats):
+            Population(seats, listener, table.threads, busy).train(StopRequest([signal.SIGTERM]))

@@ -3,13 +3,16 @@
 import contextlib
 import multiprocessing
 import os
+import sys
 import threading
 import time
 import warnings
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
+from typing import Any
 
 import psutil
+import torch
 
 
 def available_cores() -> int:
@@ -27,17 +30,35 @@ def stop(process: BaseProcess) -> None:
     process.join()
 
 
-def fork(work: Callable[[], None]) -> BaseProcess:
-    parent = os.getpid()
-
-    def exit_with_parent() -> None:
+def exit_with(parent: int) -> None:
+    def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.05)
         os._exit(1)
 
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def forks_can_take_gradients() -> bool:
+    """Not once autograd has started its threads, as it does where torch knows of any GPU."""
+
+    def attempt() -> None:
+        try:
+            torch.ones((), requires_grad=True).backward()
+        except RuntimeError:
+            sys.exit(1)
+
+    child = fork(attempt)
+    child.join()
+    return child.exitcode == 0
+
+
+def fork(work: Callable[..., None], *handles: Any) -> BaseProcess:
+    parent = os.getpid()
+
     def child() -> None:
-        threading.Thread(target=exit_with_parent, daemon=True).start()
-        work()
+        exit_with(parent)
+        work(*handles)
 
     process = multiprocessing.get_context("fork").Process(target=child)
     # A thread that has used OpenMP would leave its child waiting for a pool that was not copied.

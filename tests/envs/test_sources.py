@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 from pathlib import Path
 
@@ -124,6 +125,16 @@ def test_workers_give_the_same_weights_also_across_a_resume(train):
     run = train(SHORT, env | {"workers": 2}, total_steps=120)
     purerl.resume(run.dir, total_steps=240)
     assert_same_bits(run.dir, train(SHORT, env, total_steps=240).dir)
+
+
+def test_workers_find_an_id_that_this_process_registered(train, monkeypatch):
+    own = dataclasses.replace(gymnasium.spec("CartPole-v1"), id="OwnPole-v0")
+    monkeypatch.setitem(gymnasium.registry, own.id, own)
+    runs = [
+        train(SHORT, {"id": own.id, "num_envs": 2, "workers": workers}, total_steps=120)
+        for workers in (0, 2)
+    ]
+    assert_same_bits(*(run.dir for run in runs))
 
 
 def test_workers_find_a_local_file_and_show_its_traceback():

@@ -22,7 +22,7 @@ from purerl.core.importing import without_collecting
 from purerl.training.compiler import cuda, native, program
 from purerl.training.compiler.cache import Entry, digest, machine, source_digest
 from purerl.training.compiler.kernel import Kernel
-from purerl.training.processes import fork, stop
+from purerl.training.processes import fork, forks_can_take_gradients, stop
 
 
 def compile_kernels(
@@ -40,7 +40,7 @@ def compile_kernels(
         try:
             graphs = [_inductor().trace(kernel, threads) for kernel in kernels]
         except Exception as error:
-            return f"the code cannot be traced ({first_line(error)})"
+            return _untraceable(error)
     if not on_cpu:
         return cuda.compile_and_capture(kernels, graphs)
 
@@ -48,16 +48,12 @@ def compile_kernels(
         _entry(kernel, description, graph, threads)
         for kernel, graph in zip(kernels, graphs, strict=True)
     ]
-    builds = {
-        entry.folder: functools.partial(_build, kernel, graph, entry, threads)
-        for kernel, graph, entry in zip(kernels, graphs, entries, strict=True)
-        if entry.notes() is None
-    }
-    if builds:
+    jobs = zip(kernels, graphs, entries, strict=True)
+    if missing := {job[2].folder: job for job in jobs if job[2].notes() is None}:
         if reason := native.missing_tool():
             return reason
         on_miss()
-        if reason := next(filter(None, _in_parallel([*builds.values()])), None):
+        if reason := _build_all([*missing.values()], threads):
             return reason
     try:
         calls = [program.load(e.folder, k.tensors) for k, e in zip(kernels, entries, strict=True)]
@@ -74,10 +70,24 @@ def _inductor() -> ModuleType:
         return importlib.import_module("purerl.training.compiler.inductor")
 
 
+def _untraceable(error: Exception) -> str:
+    return f"the code cannot be traced ({first_line(error)})"
+
+
 def _entry(kernel: Kernel, description: Any, graph: Any, threads: int) -> Entry:
     code = description if graph is None else [_inductor().fingerprint(graph), kernel.notes]
     layout = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in kernel.tensors]
     return Entry(digest(source_digest(), machine(), threads, kernel.name, code, layout))
+
+
+def _build_all(jobs: list[tuple[Kernel, Any, Entry]], threads: int) -> str | None:
+    if not forks_can_take_gradients():
+        try:
+            jobs = [(k, graph or _inductor().trace(k, threads), entry) for k, graph, entry in jobs]
+        except Exception as error:
+            return _untraceable(error)
+    reasons = _in_parallel([functools.partial(_build, *job, threads) for job in jobs])
+    return next(filter(None, reasons), None)
 
 
 def _build(kernel: Kernel, graph: Any, entry: Entry, threads: int) -> None:

@@ -14,7 +14,13 @@ from torch._inductor.codecache import CppPythonBindingsCodeCache as Bindings
 from purerl.training.compiler import ragged
 from purerl.training.compiler.program import WRITE_INTO_BUFFERS
 
-BOOKKEEPING = ("empty_strided_cpu", "reinterpret_tensor", "assert_size_stride", "args.clear")
+BOOKKEEPING = (
+    "empty_strided_cpu",
+    "reinterpret_tensor",
+    "assert_size_stride",
+    "assert_size_stride_grouped",
+    "args.clear",
+)
 
 
 def split(module: str, constants: Collection[str]) -> tuple[str, str]:
