@@ -14,6 +14,7 @@ from inside import flops, kernels_of, population, seconds_per_call
 from workloads import WORKLOADS
 
 from purerl.training.allocator import reusing_memory
+from purerl.training.compiler.products import fastest
 from purerl.training.signals import StopRequest
 
 PRODUCTS = ("aten::mm", "aten::bmm", "aten::convolution", "aten::convolution_backward")
@@ -26,7 +27,8 @@ ONE_CORES_SHARE = {
 
 def peak_flops():
     square = torch.rand(1_024, 1_024)
-    return 2 * 1_024**3 / seconds_per_call(lambda: square @ square)
+    product = fastest(torch.mm, square, square)
+    return 2 * 1_024**3 / seconds_per_call(lambda: product(square, square))
 
 
 def share_in_products(kernel, calls=20):
