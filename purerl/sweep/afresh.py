@@ -6,6 +6,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -37,4 +38,5 @@ def spawn(work: Callable[..., None], *handles: Any) -> BaseProcess:
 
 def _begin(parent: int, job: bytes, *handles: Any) -> None:
     exit_with(parent)
+    sys.path.append(str(Path.cwd()))  # As for a `module:Name`.
     unpack(job)(*handles)

@@ -72,7 +72,7 @@ def product(left: Tensor, right: Tensor, *, threads: int) -> Any:
         return sum(rest, first)
     if rows == 1 and left.dim() == 3:  # Inductor would do this too, but after `passes.tidy`.
         return (left.mT * right).sum(1, keepdim=True)
-    if suits_onednn(left, right):
+    if suits_onednn(left, right):  # The rewrites below only make up for MKL.
         return NotImplemented
     shared = _by_thread(left, right, threads) if threads > 1 and left.dim() == 2 else NotImplemented
     if shared is not NotImplemented:
