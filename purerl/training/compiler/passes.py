@@ -61,7 +61,8 @@ def _before_unshared_reshaping(node: Any) -> Any:
 def _skip_unused_columns(graph: Graph) -> None:
     """An actor needs a critic's gradient at the action, and not at the observation beside it."""
     for node in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
-        whole, axis, *bounds = node.args if len(node.args) > 1 else (*node.args, 0)
+        whole: Any = node.args[0]
+        axis, *bounds = node.args[1:] or [0]
         source = product = _before_unshared_reshaping(whole)
         if turned := source.target is aten.permute.default and list(source.args[1]) == SWAP:
             product = _before_unshared_reshaping(source.args[0])
