@@ -11,7 +11,7 @@ SWEEP = (
     f"total_steps={SWEEP_STEPS}"
 )
 
-# purerl's overrides, and the peers that have the workload. The fastest runs right after purerl.
+# purerl's overrides, and the peers that have the workload. They run in this order, after purerl.
 WORKLOADS = {
     "A": (f"{GYMNASIUM} total_steps=2e5", ["sbx", "sb3"]),
     "B": (f"{GYMNASIUM} algo=a2c total_steps=2e5", ["sb3"]),

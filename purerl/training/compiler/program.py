@@ -16,11 +16,11 @@ from torch import Tensor
 from purerl.training.compiler import ragged
 from purerl.training.compiler.arena import Arena
 from purerl.training.compiler.products import fastest
+from purerl.training.compiler.ragged import Call
 
 LIBRARY, SOURCE, CONSTANTS = "loops.so", "program.py", "constants.pt"
 WRITE_INTO_BUFFERS = ("mm", "bmm", "addmm", "baddbmm")
 MOST_KEPT_BYTES = 32 * 2**20
-Call = Callable[[], Any]
 Binder = Callable[..., Call]
 
 
