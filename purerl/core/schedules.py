@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 
 def constant(progress: float) -> float:
@@ -22,19 +21,3 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "linear": linear,
     "cosine": cosine,
 }
-
-
-class Timeline(NamedTuple):
-    """Progress as a straight line from (`first_step`, `first_progress`) to (`last_step`, 1)."""
-
-    last_step: int
-    first_step: int = 0
-    first_progress: float = 0.0
-
-    def progress(self, step: int) -> float:
-        share = min(1.0, (step - self.first_step) / max(1, self.last_step - self.first_step))
-        return self.first_progress + (1.0 - self.first_progress) * share
-
-    def ending_at(self, last_step: int, *, now: int) -> "Timeline":
-        """The line bent at step `now` towards a new end, so that no schedule jumps."""
-        return self if last_step == self.last_step else Timeline(last_step, now, self.progress(now))

@@ -100,6 +100,7 @@ def play_episodes(
     deterministic: bool = True,
     opponent: Policy | None = None,
     watch: Watcher | None = None,
+    on_tick: Callable[[], None] = lambda: None,
     **env_arguments: Any,
 ) -> Evaluation:
     """Copies play in rounds, one episode each. Taking episodes as they end would favour short ones.
@@ -117,9 +118,8 @@ def play_episodes(
     ) as (source, player):
         for played in range(0, episodes, copies):
             source.reset(first_seed + played)
-            _play_round(
-                source, player, np.arange(copies) < episodes - played, max_steps, watch, evaluation
-            )
+            live = np.arange(copies) < episodes - played
+            _play_round(source, player, live, max_steps, watch, on_tick, evaluation)
     return evaluation
 
 
@@ -153,12 +153,14 @@ def _play_round(
     live: Array,
     max_steps: int,
     watch: Watcher | None,
+    on_tick: Callable[[], None],
     evaluation: Evaluation,
 ) -> None:
     outcomes, wanted = source.outcomes, int(live.sum())
     seats = outcomes.valid.size // len(live)
     returns = np.zeros(len(live))
     for _ in range(max_steps):
+        on_tick()
         player.act()
         before = tree_map(np.copy, source.board) if watch else source.board
         outcomes.clear()

@@ -18,7 +18,6 @@ from purerl.runs.checkpoints import Checkpoints
 from purerl.runs.files import read_file, write_file
 from purerl.runs.folder import RunFolder
 from purerl.runs.wandb_mirror import WandbMirror
-from purerl.training.evaluation import play_episodes
 from purerl.training.member import Member
 from purerl.training.progress import Listener
 
@@ -89,14 +88,6 @@ class Journal:
                 self.listener.note(
                     f"Rounding may differ from an unbroken run: {'; '.join(changes)}."
                 )
-            if (
-                member.env_steps < self.experiment.total_steps
-                and not member.numbers(member.team)["lr"]
-            ):
-                self.listener.note(
-                    "The learning rate's schedule has already reached zero, and stays there. To "
-                    f"train on, start a new run with init_from={self.name}."
-                )
             self._evaluated, self._logged_steps = saved["evaluated"], saved["logged_steps"]
             self.summary["seconds"] = saved["seconds"]
             if self.checkpoints.best.is_file():
@@ -129,10 +120,7 @@ class Journal:
             return every is not None and steps // every > before // every
 
         every = experiment.eval.every or -(-experiment.total_steps // EVALUATIONS_PER_RUN)
-        # An environment that the user lent is in the middle of training's episodes.
-        evaluate = (
-            crossed(every) and bool(experiment.eval.episodes) and not member.plan.task.borrowed
-        )
+        evaluate = crossed(every) and bool(experiment.eval.episodes) and member.evaluates_in_mid_run
         if evaluate or crossed(experiment.log.every):
             self._log(member, evaluate)
         seconds = experiment.checkpoint.seconds
@@ -209,17 +197,10 @@ class Journal:
 
     def _evaluate(self, member: Member) -> dict[str, float]:
         member.require_finite_weights()
-        settings, results = self.experiment.eval, {}
-        for team in member.learners:
-            results[team] = play_episodes(
-                member.plan.task,
-                team,
-                member.policy(team),
-                settings.episodes,
-                seed=self.experiment.seed,
-                max_steps=settings.max_steps,
-                deterministic=settings.deterministic,
-            )
+        results = {
+            team: member.evaluate(team, member.policy(team), lambda: None)
+            for team in member.learners
+        }
         returns = [value for result in results.values() for value in result.returns]
         score = float(np.mean(returns))
         if not np.isfinite(score):

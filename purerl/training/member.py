@@ -1,5 +1,6 @@
 """One run inside a population: its environments, random streams and counters."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,6 @@ import numpy as np
 
 from purerl.core.errors import PurerlError
 from purerl.core.noise import random_stream
-from purerl.core.schedules import Timeline
 from purerl.core.spec import Spec
 from purerl.core.state import State
 from purerl.core.trees import tree_index, tree_leaves
@@ -16,6 +16,7 @@ from purerl.envs.source import Source, require_legal_actions
 from purerl.runs.checkpoints import Checkpoints, fill_from, policy_part, to_arrays
 from purerl.runs.policy import Policy
 from purerl.training.episodes import Episodes, require_finite
+from purerl.training.evaluation import Evaluation, play_episodes
 from purerl.training.learner import Learner
 from purerl.training.lockstep import assign
 from purerl.training.plan import Plan
@@ -29,7 +30,6 @@ class Member:
         self.plan, self.seat, self.learners = plan, seat, learners
         self.experiment = experiment = plan.experiment
         self.streams = {purpose: random_stream(experiment.seed, purpose) for purpose in PURPOSES}
-        self.timeline = Timeline(experiment.total_steps)
         self.env_steps = 0
         self.team_steps = dict.fromkeys(learners, 0)
         self.team = next(iter(learners))
@@ -52,12 +52,29 @@ class Member:
         return tree_index(self.learners[team].state, self.seat)
 
     def numbers(self, team: str) -> dict[str, float]:
-        return self.experiment.numbers_at(
-            self.timeline.progress(self.env_steps), self.team_steps[team]
-        )
+        progress = min(1.0, self.env_steps / self.experiment.total_steps)
+        return self.experiment.numbers_at(progress, self.team_steps[team])
 
     def policy(self, team: str) -> Policy:
         return Policy(self.plan.agents[team], self.state(team), self.numbers(team))
+
+    @property
+    def evaluates_in_mid_run(self) -> bool:
+        """An environment that the user lent is in the middle of training's episodes."""
+        return not self.plan.task.borrowed
+
+    def evaluate(self, team: str, policy: Policy, on_tick: Callable[[], None]) -> Evaluation:
+        settings = self.experiment.eval
+        return play_episodes(
+            self.plan.task,
+            team,
+            policy,
+            settings.episodes,
+            seed=self.experiment.seed,
+            max_steps=settings.max_steps,
+            deterministic=settings.deterministic,
+            on_tick=on_tick,
+        )
 
     def begin(self) -> None:
         for team, learner in self.learners.items():
@@ -151,7 +168,6 @@ class Member:
                 chunk for own in data["teams"].values() for chunk in own["learner"]["chunks"]
             ],
             "team": self.team,
-            "timeline": list(self.timeline),
             "streams": {
                 purpose: each.bit_generator.state for purpose, each in self.streams.items()
             },
@@ -163,9 +179,6 @@ class Member:
     def restore(self, saved: dict[str, Any], path: Path, checkpoints: Checkpoints) -> bool:
         """The inverse of `save`. Returns whether the open episodes came back too."""
         self.env_steps, self.team = saved["env_steps"], saved["team"]
-        self.timeline = Timeline(*saved["timeline"]).ending_at(
-            self.experiment.total_steps, now=self.env_steps
-        )
         for purpose, generator in self.streams.items():
             generator.bit_generator.state = saved["streams"][purpose]
         for team, learner in self.learners.items():

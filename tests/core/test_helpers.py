@@ -6,7 +6,6 @@ import torch
 
 import purerl
 from purerl.core.noise import random_stream
-from purerl.core.schedules import Timeline
 from purerl.core.statistics import Moments, masked_mean, standardize
 from purerl.core.trees import flatten_time, hard_update, polyak
 
@@ -68,11 +67,6 @@ def test_schedules_scale_their_numbers_and_rates_follow_the_main_one():
         == 3
     )
     assert purerl.SAC(lr=1, lr_schedule="linear", alpha_lr=4).numbers(0.5)["alpha_lr"] == 2
-
-
-def test_a_longer_run_keeps_progress_continuous():
-    longer = Timeline(100).ending_at(250, now=50)
-    assert [longer.progress(step) for step in (50, 150, 250, 300)] == [0.5, 0.75, 1, 1]
 
 
 def test_no_two_seeds_or_purposes_share_a_stream():

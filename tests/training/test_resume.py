@@ -151,6 +151,14 @@ def test_a_falling_rate_goes_on_from_where_it_was_in_a_new_process(tmp_path, tra
     assert_same_bits("broken", "unbroken")
 
 
+def test_a_longer_run_follows_the_schedule_of_its_new_length(train):
+    run = train(PPO | {"lr": 1e-3, "lr_schedule": "linear"}, total_steps=256, log={"every": 128})
+    before = purerl.load(run.dir).params["actor"]["head.weight"]
+    purerl.resume(run.dir, total_steps=512)
+    assert [row["train/lr"] for row in metrics(run.dir)] == [5e-4, 0, 2.5e-4, 0]
+    assert not torch.equal(purerl.load(run.dir).params["actor"]["head.weight"], before)
+
+
 @pytest.mark.slow
 def test_signals_and_kills_lose_nothing(tmp_path):
     command(*LONG_RUN, "run_dir=unbroken")
