@@ -1,4 +1,4 @@
-"""purerl from Python. Nothing here changes the working folder, logging or global seeds."""
+"""purerl from Python. Each call leaves the process as it found it."""
 
 import itertools
 import os
@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from purerl.algos.base import Algorithm
 from purerl.config import Experiment
+from purerl.core.paths import absolute
 from purerl.envs.config import Env
 from purerl.runs.checkpoints import Which
 from purerl.runs.export import Exported, export_policy
@@ -16,6 +17,7 @@ from purerl.runs.policy import Policy, load_policy
 from purerl.runs.reading import merged
 from purerl.sweep.pool import run_sweep
 from purerl.sweep.trials import most_trials, require_room_for
+from purerl.system.isolation import isolated
 from purerl.training.playback import Playback
 from purerl.training.progress import Display
 from purerl.training.run import Run, continue_run, label, resumed_experiment, start_run
@@ -23,6 +25,7 @@ from purerl.training.run import Run, continue_run, label, resumed_experiment, st
 Folder = str | os.PathLike[str]
 
 
+@isolated()
 def train(
     algo: Algorithm | str | Mapping[str, Any] = "ppo", env: Any = "CartPole-v1", **settings: Any
 ) -> Run:
@@ -32,6 +35,7 @@ def train(
         return start_run(experiment, display)
 
 
+@isolated()
 def train_many(
     trials: Iterable[Mapping[str, Any]], *, run_dir: Folder | None = None, **shared: Any
 ) -> list[Run]:
@@ -53,6 +57,7 @@ def train_many(
         return run_sweep(experiments, folder.path, display)
 
 
+@isolated()
 def resume(run_dir: Folder, **changes: Any) -> Run:
     """Continue a run. `changes` may raise `total_steps`, or give code again."""
     changes = _with_env(changes)
@@ -61,6 +66,7 @@ def resume(run_dir: Folder, **changes: Any) -> Run:
         return continue_run(experiment, changes, display)
 
 
+@isolated()
 def load(
     run_dir: Folder, which: Which = "last", *, team: str | None = None, **given_again: Any
 ) -> Policy:
@@ -68,6 +74,7 @@ def load(
     return load_policy(run_dir, which, team, _with_env(given_again))
 
 
+@isolated()
 def evaluate(run_dir: Folder, episodes: int = 10, **options: Any) -> dict[str, Any]:
     """`return_mean`, `return_std`, `episodes` and `cut_off`; against an opponent also `seats`.
 
@@ -77,19 +84,22 @@ def evaluate(run_dir: Folder, episodes: int = 10, **options: Any) -> dict[str, A
     return _playback(run_dir, options).play(episodes)
 
 
+@isolated()
 def play(
     run_dir: Folder, episodes: int = 1, video: Folder | None = None, **options: Any
 ) -> dict[str, Any]:
     """Show episodes in a window, or write them to a video."""
     playback = _playback(run_dir, options)
-    return playback.film(episodes, Path(video)) if video else playback.show(episodes)
+    return playback.film(episodes, absolute(video)) if video else playback.show(episodes)
 
 
+@isolated()
 def record(run_dir: Folder, dataset: str, episodes: int = 50, **options: Any) -> dict[str, Any]:
     """Write episodes as a local Minari dataset."""
     return _playback(run_dir, options).record(episodes, dataset)
 
 
+@isolated()
 def export(
     run_dir: Folder,
     output: Folder | None = None,
@@ -99,7 +109,7 @@ def export(
     **given_again: Any,
 ) -> Exported:
     """Write the policy as one ONNX file, once onnxruntime has been seen to agree with it."""
-    path = Path(output) if output else RunFolder(run_dir).path / "policy.onnx"
+    path = absolute(output) if output else RunFolder(run_dir).path / "policy.onnx"
     return export_policy(run_dir, path, layout, which, team, _with_env(given_again))
 
 

@@ -32,8 +32,6 @@ from purerl.nets.config import Net
 
 ALGORITHMS: dict[str, type[Algorithm]] = {kind.name(): kind for kind in (PPO, A2C, SAC)}
 SIGNALS: dict[str, type[RewardSignal]] = {kind.name(): kind for kind in (Curiosity, RND, GAIL)}
-BOOKKEEPING = ("run_dir", "max_seconds", "checkpoint", "log", "wandb")
-"""Settings that change nothing about what a run learns or scores."""
 
 N = TypeVar("N", bound=Named)
 Folder = Annotated[
@@ -48,8 +46,8 @@ class Eval(Settings):
     every: Size | None = None
     """Environment steps between evaluations. `None` is a fifth of `total_steps`."""
     deterministic: bool = True
-    max_steps: Size = 10_000
-    """An episode that has not ended by then is cut off, and counted as such."""
+    max_steps: Size | None = None
+    """Where an episode is cut off. `None`: at 100,000, unless the environment has a time limit."""
 
 
 class Checkpoint(Settings):
@@ -119,6 +117,8 @@ class Experiment(Settings):
     run_dir: Folder = None
     init_from: Folder = None
     """A run folder whose weights and normalisers this run starts from."""
+    accept_edits: Annotated[bool, Field(exclude=True)] = False
+    """Vouches that edits to the user's code change no result. It holds for one command only."""
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
     precision: Literal["float32", "bf16"] = "float32"
     """Of the large matrix products and convolutions in training. Weights stay float32."""

@@ -8,7 +8,6 @@ import torch
 from purerl.config import Experiment
 from purerl.core.trees import named_leaves, tree_index, tree_leaves
 from purerl.runs.checkpoints import Checkpoints
-from purerl.runs.files import read_file
 from purerl.runs.folder import RunFolder
 from purerl.training.loop import Population
 from purerl.training.plan import Plan
@@ -19,7 +18,7 @@ EAGER = ["compile=false", "eval.episodes=0"]
 
 
 def checkpoint(run_dir):
-    return read_file(Checkpoints(RunFolder(run_dir)).choose("last"))
+    return Checkpoints(RunFolder(run_dir)).read("last")[1]
 
 
 def saved_state(run_dir):

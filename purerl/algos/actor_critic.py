@@ -72,6 +72,9 @@ class ActorCritic(OnPolicy):
             params=params, optimizer={"all": OPTIMIZERS[self.optimizer].init(params)}
         )
 
+    def not_inherited(self) -> set[str]:
+        return {f"actor/{SPREAD}"} if "initial_log_std" in self.model_fields_set else set()
+
     def value(self, nets: Networks, state: State, view: View) -> Tensor:
         return nets.value(state.params, view)
 

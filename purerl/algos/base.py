@@ -32,6 +32,10 @@ class Algorithm(Named, abc.ABC):
     def init(self, nets: Networks, state: State) -> State:
         """Add optimiser states, targets and any further parameters to fresh weights."""
 
+    def not_inherited(self) -> set[str]:
+        """Parameters, by path, that these settings decide even in a run with `init_from`."""
+        return set()
+
     def act(
         self, nets: Networks, state: State, view: View, noise: Noise | None, numbers: Numbers
     ) -> Tensor:

@@ -98,6 +98,9 @@ class SAC(OffPolicy):
         target = subtrees(params, GROUPS["critic"])
         return state._replace(params=params, target=target, optimizer=optimizer)
 
+    def not_inherited(self) -> set[str]:
+        return {"log_alpha"} if "alpha" in self.model_fields_set else set()
+
     def noise(self, spec: Spec, time: int, sequences: int) -> dict[str, Draw]:
         sample = Draw("normal", (time, sequences, spec.continuous))
         draws = {"action": sample, "next_action": sample} if spec.continuous else {}

@@ -13,6 +13,7 @@ from typing import Any
 
 import purerl
 from purerl.core.errors import PurerlError, suggestion
+from purerl.system.allocator import keep_freed_memory
 
 COMPOSED = {
     "train": "train a run, or a sweep with -m (see purerl train --help)",
@@ -23,6 +24,8 @@ COMPOSED = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     atexit.register(gc.freeze)  # The last collection of torch's objects would take half a second.
+    if arguments is None:  # The process is the command's own.
+        keep_freed_memory()
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except PurerlError as error:

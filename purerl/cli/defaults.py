@@ -17,7 +17,7 @@ CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "co
 
 def base_defaults() -> dict[str, Any]:
     unresolved = {"algo": {}, "cloning": defaults_of(Cloning), "normalize": defaults_of(Normalize)}
-    return Experiment().to_data() | unresolved
+    return Experiment().to_data() | unresolved | {"accept_edits": False}
 
 
 def store_defaults() -> None:

@@ -11,17 +11,23 @@ from omegaconf import DictConfig, OmegaConf
 
 from purerl.config import Experiment
 from purerl.core.errors import PurerlError
-from purerl.sweep.pool import run_sweep
-from purerl.sweep.trials import identity, in_sweep, trial_folder
+from purerl.sweep.pool import run_lone_trial, run_sweep
+from purerl.system.isolation import isolated
 from purerl.training.check import check
 from purerl.training.progress import Display
-from purerl.training.run import Run, continue_run, start_run
+from purerl.training.run import Run, start_run
 
 
-def experiment_of(config: DictConfig) -> Experiment:
+def experiment_of(config: DictConfig, overrides: Sequence[str]) -> Experiment:
     own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     data: Any = OmegaConf.to_container(own, resolve=True)
-    return Experiment.parse(data)
+    experiment = Experiment.parse(data)
+    if not experiment.init_from:
+        return experiment
+    # Hydra has filled in every default, but only what was given takes the place of inherited state.
+    typed = {each.lstrip("+").partition("=")[0] for each in overrides}
+    algo = experiment.algo.as_chosen(key for key in data["algo"] if f"algo.{key}" in typed)
+    return experiment.model_copy(update={"algo": algo})
 
 
 class Job:
@@ -47,8 +53,10 @@ class Job:
             self.error = error
             return None
 
+    @isolated()
     def _run(self, config: DictConfig) -> float | None:
-        experiment, hydra = experiment_of(config), HydraConfig.get()
+        hydra = HydraConfig.get()
+        experiment = experiment_of(config, hydra.overrides.task)
         self.started = True
         if self.command == "check":
             check(experiment)
@@ -58,17 +66,18 @@ class Job:
                 return self._run(config)
         self.display.expect(experiment.total_steps, 1, not experiment.log.progress)
         if hydra.mode == RunMode.MULTIRUN:
-            return self._run_trial(experiment, hydra, self.display).score
+            label = ",".join(o for o in hydra.overrides.task if not o.startswith("run_dir="))
+            return run_lone_trial(experiment, Path(hydra.sweep.dir), label, self.display).score
         run = start_run(experiment, self.display)
         self.folder = run.dir
         return run.score
 
     def run_batch(self, configs: Sequence[DictConfig], sweep: str) -> list[float]:
         """The entry for purerl's own launcher. A failed trial scores NaN."""
-        experiments = [experiment_of(config) for config in configs]
+        experiments = [experiment_of(config, config.hydra.overrides.task) for config in configs]
         if self.command == "check" or self.display is None:
             raise PurerlError("purerl check takes one config. Leave out -m.")
-        self.started, self.folder = True, Path(sweep).absolute()
+        self.started, self.folder = True, Path(sweep)
         runs = run_sweep(experiments, self.folder, self.display)
         self.runs |= {run.dir: run for run in runs}
         return [run.score for run in runs]
@@ -84,15 +93,3 @@ class Job:
                 f"{len(failed)} of {len(self.runs)} trials failed. A traceback is in the trial's "
                 "error.txt, and the same command again retries them."
             )
-
-    def _run_trial(self, experiment: Experiment, hydra: Any, display: Display) -> Run:
-        """One trial for another launcher, such as submitit's. A pre-empted job continues."""
-        sweep = Path(hydra.sweep.dir).absolute()
-        label = ",".join(each for each in hydra.overrides.task if not each.startswith("run_dir="))
-        folder = trial_folder(sweep, identity(experiment), label)
-        experiment = in_sweep(experiment, sweep).model_copy(update={"run_dir": str(folder.path)})
-        run = Run(folder.path, folder.read_summary(), signalled=True)
-        # submitit lets a job live through SIGTERM, until its own signal asks for the requeue.
-        while run.signalled and run.summary.get("status") != "finished":
-            run = continue_run(experiment, {}, display)
-        return run

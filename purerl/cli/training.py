@@ -4,11 +4,11 @@ import hashlib
 import os
 import re
 import sys
-from pathlib import Path
 from unittest import mock
 
 from purerl.core.errors import PurerlError
 from purerl.core.importing import without_collecting
+from purerl.core.paths import absolute
 from purerl.training.progress import Display
 
 ONLY_PRINTING = ("-h", "--help", "--hydra-help", "-c", "--cfg", "-i", "--info", "--version", "-sc")
@@ -30,17 +30,18 @@ def run_composed(command: str, arguments: list[str]) -> None:
             from purerl.cli.arguments import prepare
             from purerl.cli.explaining import explain
             from purerl.cli.jobs import Job
+            from purerl.system.isolation import isolated
 
         # Without a run_dir, the same command must still find its sweep again.
         words = sorted(
             each
             for each in arguments
-            if not re.match(r"\+*(wandb|log|checkpoint)\.|max_seconds=", each)
+            if not re.match(r"\+*(wandb|log|checkpoint)\.|max_seconds=|\+*accept_edits=", each)
         )
         default = f"sweeps/{hashlib.sha256(repr(words).encode()).hexdigest()[:10]}"
         OmegaConf.register_new_resolver(
             "sweep_folder",
-            lambda given: str(Path(str(given or default)).expanduser()),
+            lambda given: str(absolute(str(given or default))),
             replace=True,
         )
         job = Job(command, display)
@@ -48,6 +49,7 @@ def run_composed(command: str, arguments: list[str]) -> None:
             folder, arguments = prepare(arguments)
             # Hydra reads the command line itself, and would print errors in its own way.
             with (
+                isolated(),
                 mock.patch.object(sys, "argv", ["purerl", *arguments]),
                 mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
             ):

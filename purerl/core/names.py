@@ -3,11 +3,11 @@
 import functools
 import importlib
 import sys
-from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
 from purerl.core.errors import PurerlError, suggestion
+from purerl.core.paths import working_folder
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def import_module(name: str) -> ModuleType:
         ".__main__"
     ):
         raise PurerlError(f"{name} is part of Python or a program, not something to train with.")
-    sys.path.append(str(Path.cwd()))
+    sys.path.append(folder := str(working_folder()))
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -49,7 +49,7 @@ def import_module(name: str) -> ModuleType:
         raise PurerlError(f"There is no module {name}. {fix}") from None
     finally:
         sys.path.reverse()
-        sys.path.remove(str(Path.cwd()))
+        sys.path.remove(folder)
         sys.path.reverse()
 
 

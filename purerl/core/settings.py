@@ -7,7 +7,7 @@ setting never reaches a program at all.
 
 import enum
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
@@ -90,6 +90,14 @@ class Settings(BaseModel):
     def shapes(self) -> dict[str, Any]:
         """The fields that select a compiled program, as plain data."""
         return self.model_dump(exclude={*self._fields_of(NUMBER), *self._fields_of(LOOP)})
+
+    def as_chosen(self, also: Iterable[str] = ()) -> Self:
+        """A copy in which only these numbers, and those off their default, count as given."""
+        fields = type(self).model_fields
+        changed = {
+            name for name in self._fields_of(NUMBER) if getattr(self, name) != fields[name].default
+        }
+        return self.model_construct(_fields_set=changed | set(also), **dict(self))  # type: ignore[return-value]
 
     def loop_settings(self) -> dict[str, Any]:
         return self.model_dump(include=set(self._fields_of(LOOP)))

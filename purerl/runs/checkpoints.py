@@ -4,6 +4,8 @@
 best evaluation, and `replay/` the chunks of replay that checkpoints share.
 """
 
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +15,7 @@ from purerl.core.errors import PurerlError
 from purerl.core.spaces import Array
 from purerl.core.state import State
 from purerl.core.trees import named_leaves
-from purerl.runs.files import read_file, write_file
+from purerl.runs.files import DamagedFileError, read_file, require_whole, write_file
 from purerl.runs.folder import RunFolder
 
 Which = Literal["last", "best"]
@@ -48,6 +50,10 @@ def policy_part(state: State) -> State:
     return State(params, frozen, {}, {}, tracked, state.updates)
 
 
+def _print(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
 class Checkpoints:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -59,18 +65,40 @@ class Checkpoints:
         """Oldest first."""
         return sorted(self.folder.checkpoints.glob("step-*.safetensors"))
 
-    def choose(self, which: Which) -> Path:
+    def read(
+        self, which: Which, note: Callable[[str], None] = _print, *, whole: bool = False
+    ) -> tuple[Path, dict[str, Any]]:
+        """The best policy, or the newest checkpoint that can be read: `whole`, with its replay."""
         if which not in ("last", "best"):
             raise PurerlError(f"The policy is 'last' or 'best', not {which!r}.")
-        if which == "best" and not self.best.is_file():
-            raise PurerlError(
-                f"{self.folder.path} has no best policy, as it was never evaluated. Use the last."
-            )
-        if which == "last" and not self.all():
-            raise PurerlError(
-                f"{self.folder.path} has no checkpoint yet. Continue it with purerl resume."
-            )
-        return self.best if which == "best" else self.all()[-1]
+        if which == "best":
+            if not self.best.is_file():
+                raise PurerlError(
+                    f"{self.folder.path} has no best policy, as it was never evaluated. Use the "
+                    "last."
+                )
+            return self.best, read_file(self.best)
+        damage: DamagedFileError | None = None
+        for path in reversed(self.all()):
+            try:
+                saved = read_file(path)
+                for name, _ in saved["chunks"] if whole else ():
+                    require_whole(self.replay / Path(name).name)
+            except DamagedFileError as error:
+                damage = damage or error
+                continue
+            if damage:
+                note(f"{damage} Using the older {path.name} instead.")
+            return path, saved
+        raise damage or PurerlError(
+            f"{self.folder.path} has no checkpoint yet. Continue it with purerl resume."
+        )
+
+    def set_aside_after(self, path: Path) -> None:
+        """Damaged checkpoints would count as the newest, and push the good ones out."""
+        for newer in self.all():
+            if newer > path:
+                newer.replace(newer.with_suffix(".damaged"))
 
     def save(self, env_steps: int, data: dict[str, Any], keep: int) -> None:
         write_file(self.folder.checkpoints / f"step-{env_steps:012d}.safetensors", data)

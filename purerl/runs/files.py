@@ -1,7 +1,8 @@
 """Nested plain data and arrays as one safetensors file. Nothing is pickled."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,10 @@ from purerl.runs.folder import replacing
 FORMAT_VERSION = 1
 
 
+class DamagedFileError(PurerlError):
+    pass
+
+
 def write_file(path: Path, data: Mapping[str, Any]) -> None:
     """Write atomically: a reader, or a crash, finds the old file or the new one."""
     arrays: dict[str, Array] = {}
@@ -28,21 +33,32 @@ def write_file(path: Path, data: Mapping[str, Any]) -> None:
 
 
 def read_file(path: Path) -> dict[str, Any]:
+    with _opened(path) as file:
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return dict(_fill(json.loads(file.metadata()["outline"]), arrays, path))
+
+
+def require_whole(path: Path) -> None:
+    """Without reading its arrays."""
+    with _opened(path):
+        pass
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            version = int(metadata["purerl_format"])
+            version = int(file.metadata()["purerl_format"])
             if version > FORMAT_VERSION:
                 raise PurerlError(
                     f"{path} has format version {version}, and this purerl reads up to "
                     f"{FORMAT_VERSION}. Upgrade purerl."
                 )
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            return dict(_fill(json.loads(metadata["outline"]), arrays, path))
+            yield file
     except FileNotFoundError:
-        raise PurerlError(f"{path} is missing.") from None
+        raise DamagedFileError(f"{path} is missing.") from None
     except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
-        raise PurerlError(f"{path} is cut short or damaged ({error}).") from None
+        raise DamagedFileError(f"{path} is cut short or damaged ({error}).") from None
 
 
 def _outline(value: Any, path: str, arrays: dict[str, Array]) -> Any:
@@ -105,6 +121,6 @@ def _fill(outline: Any, arrays: dict[str, Array], path: Path) -> Any:
             return from_numpy(inner(array))
         case {"array": name}:
             if name not in arrays:
-                raise PurerlError(f"{path} lacks the tensor {name}.")
+                raise DamagedFileError(f"{path} lacks the tensor {name}.")
             return arrays[name]
     return outline

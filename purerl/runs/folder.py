@@ -13,6 +13,10 @@ import filelock
 import yaml
 
 from purerl.core.errors import PurerlError
+from purerl.core.paths import absolute
+
+ADDED_SETTINGS = {"precision": "float32"}
+"""What the versions did that did not have these settings yet."""
 
 
 @contextmanager
@@ -32,7 +36,7 @@ class RunFolder:
     """`config.yaml`, `metrics.jsonl`, `summary.json` and `checkpoints/` of one run."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = absolute(path)
         self.config_file = self.path / "config.yaml"
         self.metrics_file = self.path / "metrics.jsonl"
         self.summary_file = self.path / "summary.json"
@@ -42,7 +46,7 @@ class RunFolder:
     @classmethod
     def fresh(cls, parent: Path, label: str) -> "RunFolder":
         """A new folder under `parent`, distinct from any other made in the same second."""
-        parent.mkdir(parents=True, exist_ok=True)
+        (parent := absolute(parent)).mkdir(parents=True, exist_ok=True)
         path = tempfile.mkdtemp(prefix=f"{label}-{datetime.now():%Y%m%d-%H%M%S}-", dir=parent)
         Path(path).chmod(parent.stat().st_mode & 0o777)
         return cls(path)
@@ -94,7 +98,7 @@ class RunFolder:
             raise PurerlError(f"{self.config_file} is not plain YAML: {error}") from None
         if not isinstance(config, dict):
             raise PurerlError(f"{self.config_file} does not hold a mapping of settings.")
-        return config
+        return config | {key: ADDED_SETTINGS[key] for key in ADDED_SETTINGS.keys() - config.keys()}
 
     def write_config(self, config: dict[str, Any]) -> None:
         with replacing(self.config_file) as partial:

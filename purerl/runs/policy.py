@@ -18,7 +18,6 @@ from purerl.core.spec import MASK_KEY, Spec, stored_dtype
 from purerl.core.state import Memory, Observation, State
 from purerl.core.trees import Params, tree_map
 from purerl.runs.checkpoints import Checkpoints, Which, fill_from, policy_part
-from purerl.runs.files import read_file
 from purerl.runs.folder import RunFolder
 from purerl.runs.reading import read_experiment
 
@@ -142,8 +141,7 @@ def load_policy(
 ) -> Policy:
     folder = RunFolder(run_dir)
     experiment = read_experiment(folder, changes or {})
-    path = Checkpoints(folder).choose(which)
-    saved = read_file(path)
+    path, saved = Checkpoints(folder).read(which)
     own = saved_team(saved, team)
     agent = experiment.agent(Spec.from_data(own["spec"]))
     state = policy_part(agent.init(seed=0, slots=1))

@@ -7,6 +7,7 @@ from typing import Any
 
 from purerl.config import Experiment
 from purerl.core.errors import PurerlError
+from purerl.core.paths import working_folder
 from purerl.core.settings import Named, Settings
 from purerl.envs.making import require_plain_names
 from purerl.runs.folder import RunFolder
@@ -24,7 +25,7 @@ def read_experiment(
     folder: RunFolder, changes: Mapping[str, Any], *, with_env: bool = False
 ) -> Experiment:
     """`changes` are the caller's, and so trusted. Only `with_env` may its environment be made."""
-    saved, changes = folder.read_config(), _as_given(changes)
+    saved, changes = folder.read_config() | {"accept_edits": False}, _as_given(changes)
     _refuse_modules_inside(folder.path, saved, changes)
     experiment = Experiment.parse(merged(saved, changes) | {"run_dir": str(folder.path)})
     if with_env:
@@ -56,7 +57,7 @@ def _refuse_modules_inside(folder: Path, saved: Any, changes: Any) -> None:
         module, colon, _ = text.partition(":")
         if not colon or module in sys.modules or not module.replace(".", "").isidentifier():
             continue
-        for root in (Path.cwd(), *map(Path, sys.path)):
+        for root in (working_folder(), *map(Path, sys.path)):
             path = root.joinpath(*module.split(".")).resolve()
             if path.is_relative_to(folder.resolve()) and any(path.parent.glob(f"{path.name}*")):
                 raise PurerlError(

@@ -6,11 +6,11 @@ import pickle
 import sys
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from purerl.core.errors import PurerlError, first_line
+from purerl.core.paths import working_folder
 from purerl.envs.sending import pack, unpack
 from purerl.training.processes import exit_with
 
@@ -25,7 +25,7 @@ def spawn(work: Callable[..., None], *handles: Any) -> BaseProcess:
             f"they cannot be sent ({first_line(error)}). Start the sweep before any other training."
         ) from None
     process = multiprocessing.get_context("spawn").Process(
-        target=_begin, args=(os.getpid(), job, *handles)
+        target=_begin, args=(os.getpid(), str(working_folder()), job, *handles)
     )
     # Else the child would run the user's script again.
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
@@ -36,7 +36,7 @@ def spawn(work: Callable[..., None], *handles: Any) -> BaseProcess:
     return process
 
 
-def _begin(parent: int, job: bytes, *handles: Any) -> None:
+def _begin(parent: int, folder: str, job: bytes, *handles: Any) -> None:
     exit_with(parent)
-    sys.path.append(str(Path.cwd()))  # As for a `module:Name`.
+    sys.path.append(folder)  # As for a `module:Name`.
     unpack(job)(*handles)

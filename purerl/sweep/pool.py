@@ -7,42 +7,70 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from purerl.config import Experiment
+from purerl.runs.fingerprinting import provenances
 from purerl.runs.folder import RunFolder
+from purerl.sweep.matching import find_folders
 from purerl.sweep.seating import Table, seat_trials
 from purerl.sweep.trials import Trial, plan_trials
 from purerl.sweep.worker import Worker
-from purerl.training.loop import NOBODY
+from purerl.system.isolation import let_others_run
 from purerl.training.processes import available_cores, stop
 from purerl.training.progress import Display
-from purerl.training.run import Run
+from purerl.training.run import Run, train_as_before
+from purerl.training.scores import CUT_OFF
 from purerl.training.signals import StopRequest
 from purerl.training.sizes import usable_memory
+from purerl.training.watchdog import NOBODY
 
 POLL_SECONDS = 0.1
 
 
 def run_sweep(experiments: Sequence[Experiment], sweep: Path, display: Display) -> list[Run]:
     """Skip finished trials, continue unfinished ones and retry failed ones."""
-    ordered = plan_trials(experiments, sweep)
-    trials = list(dict.fromkeys(ordered))
-    display.expect(
-        sum(t.plan.experiment.total_steps for t in trials),
-        len(trials),
-        not experiments[0].log.progress,
-    )
     request = StopRequest()
-    with RunFolder(sweep).claimed():
-        waiting = [trial for trial in trials if trial.status != "finished"]
-        for trial in set(trials) - set(waiting):
-            display.end(str(trial.folder.path), "skipped")
-        if len(waiting) < len(trials):
-            display.note(f"Skipping {len(trials) - len(waiting)} finished trials.")
-        with request:
-            Pool(seat_trials(waiting, available_cores()), display).run(request)
+    with provenances(experiments, strict=True) as origins:
+        planned = plan_trials(experiments, origins, sweep)
+        distinct = {own.identity.key: (plan, group, own) for plan, group, own in planned}
+        display.expect(
+            sum(plan.experiment.total_steps for plan, _, _ in distinct.values()),
+            len(distinct),
+            not experiments[0].log.progress,
+        )
+        with RunFolder(sweep).claimed():
+            folders = find_folders(sweep, [own for *_, own in distinct.values()], display.note)
+            trials = {
+                key: Trial(plan, folder, group)
+                for (key, (plan, group, _)), folder in zip(distinct.items(), folders, strict=True)
+            }
+            waiting = [trial for trial in trials.values() if not trial.is_done]
+            for trial in set(trials.values()) - set(waiting):
+                display.end(str(trial.folder.path), "skipped")
+            if len(waiting) < len(trials):
+                display.note(f"Skipping {len(trials) - len(waiting)} finished trials.")
+            with request:
+                Pool(seat_trials(waiting, available_cores()), display).run(request)
     if request:
         display.note("The sweep is saved. Run the same command again to continue it.")
     request.pass_on()
-    return [Run(trial.folder.path, trial.folder.read_summary()) for trial in ordered]
+    folders = [trials[own.identity.key].folder for *_, own in planned]
+    runs = [Run(folder.path, folder.read_summary()) for folder in folders]
+    if any(run.summary.get("eval_cut_off") for run in runs):
+        display.note(CUT_OFF)
+    return runs
+
+
+def run_lone_trial(experiment: Experiment, sweep: Path, label: str, display: Display) -> Run:
+    """One trial for another launcher, such as submitit's. A pre-empted job continues."""
+    with provenances([experiment], strict=True) as origins:
+        ((plan, group, request),) = plan_trials([experiment], origins, sweep)
+        (folder,) = find_folders(sweep, [request._replace(label=label)], display.note)
+        run = Run(folder.path, folder.read_summary(), signalled=True)
+        # submitit lets a job live through SIGTERM, until its own signal asks for the requeue.
+        while run.signalled and not Trial(plan, folder, group).is_done:
+            with folder.claimed():
+                plan.provenance.write(folder)
+                run = train_as_before(plan, folder, {}, display)
+    return run
 
 
 class Pool:
@@ -59,12 +87,16 @@ class Pool:
                 while self.queue and not request and self._has_room(self.queue[0]):
                     self.workers.append(Worker(self.queue.popleft()))
                 wait([worker.pipe for worker in self.workers], POLL_SECONDS)
+                let_others_run()
                 for worker in [*self.workers]:
                     if request:
+                        worker.pulse.stopping = True
                         worker.process.terminate()
+                    if worker.pulse.is_frozen():
+                        stop(worker.process)
                     if not self._relay(worker):
                         self.workers.remove(worker)
-                        if worker.process.exitcode and not request:
+                        if worker.pulse.is_frozen() or (worker.process.exitcode and not request):
                             self._recover(worker)
         finally:
             for worker in self.workers:
@@ -91,7 +123,7 @@ class Pool:
 
     def _recover(self, worker: Worker) -> None:
         """Fail the member that killed the process. Its fellows go on from their checkpoints."""
-        table, seat = worker.table, worker.busy[0]
+        table, seat = worker.table, worker.pulse.seat
         unfinished = [trial for trial in table.trials if trial.status == "interrupted"]
         if seat == NOBODY and len(unfinished) > 1:  # Alone, each shows whether it was the cause.
             retries = [Table([trial], table.threads) for trial in unfinished]
@@ -101,15 +133,19 @@ class Pool:
             return
         for culprit in unfinished:
             if seat == NOBODY or culprit is table.seats[seat]:
-                self._fail(culprit, worker.process.exitcode or 0)
+                self._fail(culprit, worker)
         seats = [
             trial if trial and trial.status == "interrupted" else None for trial in table.seats
         ]
         if any(seats):
             self.queue.appendleft(Table(seats, table.threads))
 
-    def _fail(self, trial: Trial, code: int) -> None:
+    def _fail(self, trial: Trial, worker: Worker) -> None:
+        code = worker.process.exitcode or 0
         cause = f"exit code {code}" if code > 0 else signal.strsignal(-code)
         failure = {"status": "failed", "error": f"Its process died ({cause})."}
+        if worker.pulse.is_frozen():
+            failure["error"] = "It hung, and its process was killed."
+            self.display.note(f"{trial.folder.path.name}: {failure['error']}")
         trial.folder.write_summary(trial.folder.read_summary() | failure)
         self.display.end(str(trial.folder.path), "failed")

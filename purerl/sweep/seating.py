@@ -49,6 +49,7 @@ class Table:
                     trial.folder.write_summary(
                         {"env_steps": 0} | trial.folder.read_summary() | queued
                     )
+                    trial.plan.provenance.write(trial.folder)
                     trial.folder.write_config(
                         trial.plan.experiment.to_data() | {"run_dir": str(trial.folder.path)}
                     )

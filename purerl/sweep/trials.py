@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from purerl.config import BOOKKEEPING, Experiment
+from purerl.config import Experiment
 from purerl.core.errors import PurerlError
+from purerl.core.fingerprints import digest
 from purerl.core.trees import named_leaves
 from purerl.envs.task import Task
 from purerl.runs.folder import RunFolder
-from purerl.training.compiler.cache import digest
+from purerl.runs.provenance import BOOKKEEPING, Provenance, flat_settings
+from purerl.sweep.matching import Identity, Request
+from purerl.training.inheriting import with_origins_network
 from purerl.training.plan import Plan, task_of
-from purerl.training.run import slug
 from purerl.training.sizes import usable_memory
 
 BYTES_PER_TRIAL = 400_000
@@ -32,6 +31,16 @@ class Trial:
     def status(self) -> str | None:
         return self.folder.read_summary().get("status")
 
+    @property
+    def is_done(self) -> bool:
+        """Not if its score was cut by a limit that has been lifted since."""
+        if self.status != "finished":
+            return False
+        limit = self.folder.read_config()["eval"]["max_steps"]
+        return limit == self.plan.experiment.eval.max_steps or not any(
+            row.get("eval/cut_off") for row in self.folder.read_metrics()[-1:]
+        )
+
 
 def most_trials() -> int:
     """Plans may take half of the memory, which leaves the rest for training."""
@@ -46,91 +55,61 @@ def require_room_for(count: int) -> None:
         )
 
 
-def identity(experiment: Experiment) -> str:
-    """The default precision is left out, as it is from the names of format 1's first folders."""
-    unset = ("precision",) if experiment.precision == "float32" else ()
-    data = experiment.to_data()
-    return digest({key: data[key] for key in data if key not in (*BOOKKEEPING, *unset)})[:10]
-
-
-def trial_folder(sweep: Path, trial_id: str, label: str) -> RunFolder:
-    """The folder that holds this trial, whatever it was labelled then, or else a new one."""
-    if RunFolder(sweep).exists():
-        raise PurerlError(f"{sweep} holds a single run. Choose another run_dir for the sweep.")
-    return RunFolder(
-        next(sweep.glob(f"*-{trial_id}"), sweep / f"{slug(label) or 'trial'}-{trial_id}")
-    )
-
-
 def in_sweep(experiment: Experiment, sweep: Path) -> Experiment:
     """The trials of a sweep form one group in W&B."""
     wandb = experiment.wandb.model_copy(update={"group": experiment.wandb.group or sweep.name})
     return experiment.model_copy(update={"wandb": wandb})
 
 
-def plan_trials(experiments: Sequence[Experiment], sweep: Path) -> list[Trial]:
-    """Check every trial before any starts. Equal experiments give one and the same trial."""
-    if torch.cuda.is_initialized() and any(each.device != "cpu" for each in experiments):
-        raise PurerlError(
-            "A sweep forks, which CUDA does not survive, and this process has already used it. "
-            "Start the sweep from a fresh process."
-        )
-    tasks: list[tuple[Any, Task]] = []
+def request_for(plan: Plan, label: str) -> Request:
+    identity = Identity(flat_settings(plan.experiment.to_data()), plan.provenance)
+    return Request(identity, label, plan.experiment.accept_edits)
+
+
+def plan_trials(
+    experiments: Sequence[Experiment], provenances: Sequence[Provenance], sweep: Path
+) -> list[tuple[Plan, str, Request]]:
+    """Check every trial before any starts. Each plan comes with its group."""
+    tasks: dict[str, Task] = {}
     leaders: dict[str, Plan] = {}
-    trials: dict[str, Trial] = {}
-    asked: dict[str, Experiment] = {}
-    ordered = []
-    for given, label in zip(experiments, _labels(experiments), strict=True):
-        experiment, trial_id = in_sweep(given, sweep), identity(given)
-        # Two functions or arrays can go by one name.
-        while trial_id in trials and not _same(asked[trial_id], experiment):
-            trial_id = digest(trial_id)[:10]
-        if trial_id not in trials:
-            wanted = experiment.env, experiment.self_play and (experiment.self_play.teams,)
-            task = next((task for key, task in tasks if _same(key, wanted)), None)
-            if task is None:
-                tasks.append((wanted, task := task_of(experiment)))
-            if task.borrowed:
-                raise PurerlError(
-                    "Trials cannot share one environment instance. Give a class or a factory."
-                )
-            group = _group(experiment, task)
-            plan = Plan(experiment, task, leaders.get(group))
-            plan.require_usable_origin()
-            asked[trial_id] = experiment
-            leaders.setdefault(group, plan)
-            trials[trial_id] = Trial(plan, trial_folder(sweep, trial_id, label), group)
-        ordered.append(trials[trial_id])
-    return ordered
+    planned = []
+    for given, provenance, label in zip(
+        experiments, provenances, _labels(experiments), strict=True
+    ):
+        experiment, play = with_origins_network(in_sweep(given, sweep)), given.self_play
+        values = {k: v for k, v in provenance.values.items() if k.startswith("env.")}
+        key = digest(given.to_data()["env"], values, provenance.code, play and [play.teams])
+        if key not in tasks:
+            tasks[key] = task_of(experiment)
+        if tasks[key].borrowed:
+            raise PurerlError(
+                "Trials cannot share one environment instance. Give a class or a factory."
+            )
+        group = _group(experiment, provenance, tasks[key])
+        plan = Plan(experiment, tasks[key], leaders.get(group), provenance)
+        plan.require_fit_to_start()
+        leaders.setdefault(group, plan)
+        planned.append((plan, group, request_for(plan, label)))
+    return planned
 
 
-def _same(first: Any, second: Any) -> bool:
-    try:
-        return bool(first == second)
-    except ValueError:  # They hold arrays, and not the very same ones.
-        return False
-
-
-def _group(experiment: Experiment, task: Task) -> str:
+def _group(experiment: Experiment, provenance: Provenance, task: Task) -> str:
     groups = (experiment.algo, *experiment.rewards.values(), experiment.cloning)
-    datasets = (getattr(each, "demos", "") for each in groups)
-    demos = [
-        each
-        for dataset in datasets
-        for each in ([dataset] if isinstance(dataset, str) else dataset)
-    ]
-    objects = [*experiment.net.user_modules(), *map(type, groups), *demos]
+    # Schedules and environments on the host stay outside the program.
+    values = {
+        key: value
+        for key, value in provenance.values.items()
+        if not (key.startswith("env.") or key.endswith("_schedule"))
+    }
     return digest(
         experiment.program_shapes(),
         task.shapes(),
+        task.tensor_env and id(task),  # It is part of the program.
         [each.loop_settings() for each in groups if each],
-        [each if isinstance(each, str) else id(each) for each in objects],
-        [
-            experiment.total_steps,
-            experiment.compile,
-            experiment.threads,
-            bool(experiment.self_play),
-        ],
+        values,
+        [each if isinstance(each, str) else id(each) for each in experiment.net.user_modules()],
+        [id(type(each)) for each in groups],
+        [experiment.total_steps, experiment.compile, experiment.threads, not experiment.self_play],
     )
 
 

@@ -7,16 +7,21 @@ import signal
 import threading
 import time
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from purerl.core.errors import PurerlError
+from purerl.core.paths import pinned, working_folder
 from purerl.sweep.afresh import spawn
 from purerl.sweep.seating import Table
-from purerl.training.loop import NOBODY, Population, Seat
+from purerl.system.allocator import keep_freed_memory
+from purerl.system.isolation import isolated
+from purerl.training.loop import Population, Seat
 from purerl.training.processes import fork, forks_can_take_gradients
 from purerl.training.signals import StopRequest
+from purerl.training.watchdog import NOBODY, Pulse
 
 REPORT_SECONDS = 0.2
 
@@ -56,20 +61,21 @@ class RemoteListener:
 class Worker:
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.busy: Any = multiprocessing.RawArray("i", [NOBODY])
+        self.pulse = multiprocessing.RawValue(Pulse, NOBODY)
         self.pipe, theirs = multiprocessing.Pipe(duplex=False)
         can_fork = not torch.cuda.is_initialized() and forks_can_take_gradients()
         start = fork if can_fork else spawn
-        self.process = start(functools.partial(_train, table), theirs, self.busy)
+        self.process = start(functools.partial(_train, table, working_folder()), theirs, self.pulse)
         theirs.close()
 
 
-def _train(table: Table, pipe: Connection, busy: Any) -> None:
+def _train(table: Table, folder: Path, pipe: Connection, pulse: Pulse) -> None:
     # Ctrl-C reaches the sweep's process too, which passes it on as SIGTERM.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    keep_freed_memory()
     listener = RemoteListener(pipe)
-    with contextlib.ExitStack() as claims:
+    with pinned(folder), isolated(), contextlib.ExitStack() as claims:
         seats: list[Seat] = [None] * len(table.seats)
         for index, trial in enumerate(table.seats):
             try:
@@ -79,4 +85,4 @@ def _train(table: Table, pipe: Connection, busy: Any) -> None:
             except PurerlError as error:
                 listener.note(str(error))
         if any(seats):
-            Population(seats, listener, table.threads, busy).train(StopRequest([signal.SIGTERM]))
+            Population(seats, listener, table.threads, pulse).train(StopRequest([signal.SIGTERM]))

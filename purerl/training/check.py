@@ -24,7 +24,7 @@ TRAIN_SECONDS = 2.0
 def check(experiment: Experiment) -> None:
     """Print each finding. Raises `PurerlError` if any is a fault."""
     plan = Plan(experiment)
-    plan.require_usable_origin()
+    plan.require_fit_to_start()
     print(
         f"ok       memory: about {gigabytes(plan.sizes.total)} needed, of "
         f"{gigabytes(usable_memory(experiment.device))}"

@@ -159,7 +159,7 @@ def _play_round(
     outcomes, wanted = source.outcomes, int(live.sum())
     seats = outcomes.valid.size // len(live)
     returns = np.zeros(len(live))
-    for _ in range(max_steps):
+    for _ in range(max_steps or 100_000):
         on_tick()
         player.act()
         before = tree_map(np.copy, source.board) if watch else source.board

@@ -10,19 +10,19 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from purerl.config import Experiment
 from purerl.core.errors import PurerlError, first_line
 from purerl.runs.checkpoints import Checkpoints
-from purerl.runs.files import read_file, write_file
+from purerl.runs.files import write_file
 from purerl.runs.folder import RunFolder
 from purerl.runs.wandb_mirror import WandbMirror
 from purerl.training.member import Member
 from purerl.training.progress import Listener
+from purerl.training.scores import Scores
 
 EVALUATIONS_PER_RUN = 5
 ERROR_FILE = "error.txt"
+NO_SCORE = {"eval_return": None, "eval_cut_off": None}
 PACKAGES = ("purerl", "torch", "numpy", "gymnasium")
 
 
@@ -51,11 +51,10 @@ class Journal:
         } | folder.read_summary()
         self._untouched = self.summary.get("status") == "finished"
         """A finished run stays so until its checkpoint has been read."""
-        self.summary |= {"status": "interrupted", "eval_return": None, "error": None}
+        self.summary |= {"status": "interrupted", "error": None} | NO_SCORE
         self.summary.setdefault("run_id", secrets.token_hex(8))
         self._saved_steps = self._logged_steps = self._seen_steps = 0
-        self._evaluated: tuple[int, float] | None = None
-        self._best = -np.inf
+        self.scores = Scores(experiment.eval, self.checkpoints, listener.note)
         self._clock = self._saved_at = self._logged_at = time.perf_counter()
 
     def open(self) -> None:
@@ -74,9 +73,9 @@ class Journal:
     def start(self, member: Member, runtime: dict[str, Any], compile_seconds: float) -> None:
         """Begin the member, or bring it back from the newest checkpoint."""
         self.runtime = runtime
-        if paths := self.checkpoints.all():
-            saved = read_file(paths[-1])
-            if not member.restore(saved, paths[-1], self.checkpoints):
+        if self.checkpoints.all():
+            path, saved = self.checkpoints.read("last", self.listener.note, whole=True)
+            if not member.restore(saved, path, self.checkpoints):
                 self.listener.note(
                     "The environments' state could not be restored, so their open episodes restart."
                 )
@@ -88,10 +87,9 @@ class Journal:
                 self.listener.note(
                     f"Rounding may differ from an unbroken run: {'; '.join(changes)}."
                 )
-            self._evaluated, self._logged_steps = saved["evaluated"], saved["logged_steps"]
-            self.summary["seconds"] = saved["seconds"]
-            if self.checkpoints.best.is_file():
-                self._best = read_file(self.checkpoints.best)["eval_return"]
+            self.checkpoints.set_aside_after(path)
+            self._logged_steps, self.summary["seconds"] = saved["logged_steps"], saved["seconds"]
+            self.scores.restore(saved)
             self._write_config()
         else:
             member.begin()
@@ -127,21 +125,21 @@ class Journal:
         if crossed(experiment.checkpoint.every) or (
             seconds and time.perf_counter() - self._saved_at > seconds
         ):
-            self._save(member)
+            self.save(member)
 
     def finish(self, member: Member, *, evaluate: bool) -> None:
         """End at `total_steps`, or earlier with a checkpoint to go on from."""
         done = member.env_steps >= self.experiment.total_steps
-        scored = self._evaluated is not None and self._evaluated[0] == member.env_steps
+        scored = self.scores.at(member.env_steps) is not None
         if evaluate and self.experiment.eval.episodes and not scored:
             if member.env_steps > self._saved_steps:
-                self._save(member)  # An evaluation that fails must not cost the training.
+                self.save(member)  # An evaluation that fails must not cost the training.
             self._log(member, evaluate=True)
         elif evaluate and self._logged_steps < member.env_steps:
             self._log(member, evaluate=False)
-        self._save(member)
-        if self._evaluated and self._evaluated[0] == member.env_steps:
-            self.summary["eval_return"] = self._evaluated[1]
+        self.save(member)
+        if score := self.scores.at(member.env_steps):
+            self.summary |= {"eval_return": score.mean, "eval_cut_off": score.cut_off}
         self.summary["status"] = "finished" if done else "interrupted"
         self._write_summary(member)
         if self.mirror:  # The checkpoint would also upload the optimiser and the environments.
@@ -158,7 +156,7 @@ class Journal:
         reason = (
             " ".join(str(error).split()) if isinstance(error, PurerlError) else first_line(error)
         )
-        self.summary |= {"status": "failed", "error": reason, "eval_return": None}
+        self.summary |= {"status": "failed", "error": reason} | NO_SCORE
         with contextlib.suppress(OSError):
             if not self._untouched:
                 self.folder.write_summary(self.summary)
@@ -185,50 +183,23 @@ class Journal:
             "seconds": self._seconds(),
             "steps_per_second": (member.env_steps - self._speed_steps) / (now - self._logged_at),
         }
-        row |= member.take_metrics() | (self._evaluate(member) if evaluate else {})
+        row |= member.take_metrics()
+        scores = self.scores.evaluate(member) if evaluate else {}
         if self._logged_steps == member.env_steps:  # Its row lacks only the score.
             row |= next(reversed(self.folder.read_metrics()), {})
             self.folder.rewind_metrics(member.env_steps - 1)
+        row |= scores
         self.folder.append_metrics(row)
         if self.mirror:
             self.mirror.log(row)
         self._logged_steps = self._speed_steps = member.env_steps
         self._logged_at = time.perf_counter()
 
-    def _evaluate(self, member: Member) -> dict[str, float]:
-        member.require_finite_weights()
-        results = {
-            team: member.evaluate(team, member.policy(team), lambda: None)
-            for team in member.learners
-        }
-        returns = [value for result in results.values() for value in result.returns]
-        score = float(np.mean(returns))
-        if not np.isfinite(score):
-            raise PurerlError(
-                "The environment returned a NaN or infinite reward in the evaluation at step "
-                f"{member.env_steps}."
-            )
-        self._evaluated = member.env_steps, score
-        if score >= self._best:
-            write_file(self.checkpoints.best, member.policies_as_data() | {"eval_return": score})
-            self._best = score
-        by_team = {
-            f"{team}/eval/return": float(np.mean(r.returns))
-            for team, r in results.items()
-            if len(results) > 1
-        }
-        cut_off = sum(result.cut_off for result in results.values())
-        return {
-            "eval/return": score,
-            "eval/return_std": float(np.std(returns)),
-            "eval/cut_off": cut_off,
-        } | by_team
-
-    def _save(self, member: Member) -> None:
+    def save(self, member: Member) -> None:
         member.require_finite_weights()
         own = {
             "runtime": self.runtime,
-            "evaluated": self._evaluated,
+            **self.scores.state_dict(),
             "logged_steps": self._logged_steps,
             "seconds": self._seconds(),
         }
@@ -252,6 +223,7 @@ class Journal:
         self.summary |= {
             "env_steps": member.env_steps,
             "train_return": member.episodes[member.team].recent_return,
-            "best_eval_return": self._best if np.isfinite(self._best) else None,
+            "best_eval_return": (best := self.scores.best) and best.mean,
+            "best_eval_cut_off": best and best.cut_off,
         }
         self.folder.write_summary(self.summary)

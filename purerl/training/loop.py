@@ -1,9 +1,10 @@
 """The one training loop. A run is a population of one."""
 
 import contextlib
+import math
+import os
 import time
-from collections.abc import Callable, MutableSequence, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -11,7 +12,7 @@ from purerl.algos.base import OnPolicy
 from purerl.core.errors import PurerlError
 from purerl.envs.source import require_legal_actions
 from purerl.runs.folder import RunFolder
-from purerl.training.allocator import reusing_memory
+from purerl.system.isolation import let_others_run
 from purerl.training.compiler import compile_kernels
 from purerl.training.crowding import yielding_when_crowded
 from purerl.training.journal import Journal, versions
@@ -24,8 +25,8 @@ from purerl.training.plan import Plan
 from purerl.training.progress import Listener
 from purerl.training.rollout import Collector
 from purerl.training.signals import StopRequest
+from purerl.training.watchdog import NOBODY, WARNING_SECONDS, Hang, Pulse, watching
 
-NOBODY = -1
 Seat = tuple[Plan, RunFolder] | None
 """A trial and its claimed folder. An empty seat keeps a population's size, and so its rounding."""
 
@@ -33,19 +34,16 @@ Seat = tuple[Plan, RunFolder] | None
 class Population:
     """Members with the same shapes, stepped by the same kernels. One that fails leaves the rest be.
 
-    `busy[0]` names the seat whose own code is running, so that whoever shares that memory can tell
-    which member killed the process.
+    Whoever shares `pulse` can tell which member killed the process, or hangs.
     """
 
     def __init__(
-        self,
-        seats: Sequence[Seat],
-        listener: Listener,
-        threads: int,
-        busy: MutableSequence[int] | Any = None,
+        self, seats: Sequence[Seat], listener: Listener, threads: int, pulse: Pulse | None = None
     ) -> None:
         self.listener, self.threads, self.size = listener, threads, len(seats)
-        self.busy = [NOBODY] if busy is None else busy
+        self.owns_process, self.pulse = pulse is not None, pulse or Pulse()
+        self.pulse.seat = NOBODY
+        self.deadlines: dict[int, float] = {}
         self.plans = {index: seat[0] for index, seat in enumerate(seats) if seat}
         self.journals = {
             index: Journal(seat[0].experiment, seat[1], listener)
@@ -57,15 +55,15 @@ class Population:
     def train(self, stop: StopRequest) -> None:
         """Each journal ends with its run's summary and, if it failed, the error."""
         with contextlib.ExitStack() as stack:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.threads)
             for journal in self.journals.values():
                 stack.callback(journal.close)
                 journal.open()
+            stack.enter_context(watching(self.pulse, stop.__bool__, self._warn, self._give_up))
             stack.callback(self._close_members)
             try:
                 self.start()
-                with stop, reusing_memory(), yielding_when_crowded():
+                with stop, yielding_when_crowded():
                     self.loop(stop)
             except Exception as error:  # In code that all members share.
                 for journal in self.journals.values():
@@ -74,20 +72,25 @@ class Population:
 
     def _close_members(self) -> None:
         for member in self.live.values():
-            member.close()
+            with contextlib.suppress(Hang):
+                member.close()
 
     def loop(self, stop: StopRequest) -> None:
-        deadline = {
-            seat: time.monotonic() + (plan.experiment.max_seconds or float("inf"))
-            for seat, plan in self.plans.items()
-        }
+        self._set_deadlines(
+            {
+                seat: time.monotonic() + plan.experiment.max_seconds
+                for seat, plan in self.plans.items()
+                if plan.experiment.max_seconds
+            }
+        )
 
         def finish_if_due(member: Member) -> None:
             journal = self.journals[member.seat]
             done = member.env_steps >= member.experiment.total_steps
-            if done or stop or time.monotonic() > deadline[member.seat]:
+            if done or stop or time.monotonic() > self.deadlines.get(member.seat, math.inf):
                 journal.finish(member, evaluate=done or not stop)
                 self.live.pop(member.seat).close()
+                self._set_deadlines({k: v for k, v in self.deadlines.items() if k in self.live})
 
         while self._each(finish_if_due):
             self._each(Member.before_rollout)
@@ -99,6 +102,10 @@ class Population:
                         self.collect(team, learner)
                         self._learn(team, learner)
             self._each(lambda member: self.journals[member.seat].after_iteration(member))
+            let_others_run()
+
+    def _set_deadlines(self, deadlines: dict[int, float]) -> None:
+        self.deadlines, self.pulse.deadline = deadlines, min(deadlines.values(), default=0)
 
     def collect(self, team: str, learner: Learner) -> None:
         collector = learner.collector
@@ -117,22 +124,22 @@ class Population:
 
     def _step_sources(self, team: str, collector: Collector) -> None:
         """`_each`, written out: with one environment, every call here shows in the run's speed."""
-        spec, busy = collector.agent.spec, self.busy
+        spec, pulse = collector.agent.spec, self.pulse
         masked, tick = spec.masked, collector.ticker()
         stepping = [(m, m.source) for m in self.live.values() if m.team == team and m.source]
         for t in range(collector.time):
             tick()
             for member, source in stepping:
-                busy[0] = member.seat
+                pulse.seat = member.seat
                 try:
                     if masked:
                         step = member.env_steps + t * collector.slots
                         require_legal_actions(spec, source.board.mask, source.board.acting, step)
                     source.step(t)
-                except Exception as error:
+                except (Exception, Hang) as error:
                     self._fail(member.seat, error)
                     stepping = [pair for pair in stepping if pair[0] is not member]
-            busy[0] = NOBODY
+            pulse.seat = NOBODY
 
     def _learn(self, team: str, learner: Learner) -> None:
         members = {seat: member for seat, member in self.live.items() if member.team == team}
@@ -148,19 +155,49 @@ class Population:
         """Act on each live member, or each whose `team` is learning. Returns whether any lives."""
         for seat, member in [*self.live.items()]:
             if team is None or member.team == team:
-                self.busy[0] = seat
+                self.pulse.seat = seat
                 try:
                     action(member)
-                except Exception as error:
+                except (Exception, Hang) as error:
                     self._fail(seat, error)
-        self.busy[0] = NOBODY
+        self.pulse.seat = NOBODY
         return bool(self.live)
 
-    def _fail(self, seat: int, error: Exception) -> None:
-        self.journals[seat].fail(error)
+    def _fail(self, seat: int, error: Exception | Hang) -> None:
+        if isinstance(error, Hang):  # The others get back the time that they waited.
+            self._set_deadlines({k: v + error.seconds for k, v in self.deadlines.items()})
+            error = self._hang_error(seat, error)
+        if not self.journals[seat].ended:  # Else only closing it went wrong.
+            self.journals[seat].fail(error)
         if member := self.live.pop(seat, None):
-            with contextlib.suppress(Exception):  # The first error is the one to tell.
+            with contextlib.suppress(Exception, Hang):  # The first error is the one to tell.
                 member.close()
+
+    def _hang_error(self, seat: int, hang: Hang) -> PurerlError:
+        error = PurerlError(f"Its environment hung: a call did not return in {hang.seconds:.0f} s.")
+        self.listener.note(f"{self.journals[seat].folder.path.name}: {error}")
+        return error
+
+    def _warn(self) -> None:
+        if journal := self.journals.get(self.pulse.seat):
+            self.listener.note(
+                f"{journal.folder.path.name}: its environment has not answered for "
+                f"{WARNING_SECONDS:.0f} s. If it hangs, Ctrl-C or SIGTERM ends it."
+            )
+
+    def _give_up(self, hang: Hang) -> None:
+        """Save the others as they are, in mid-rollout, and end the process."""
+        if not self.owns_process or (culprit := self.journals.get(self.pulse.seat)) is None:
+            return
+        if not culprit.ended:
+            culprit.fail(self._hang_error(self.pulse.seat, hang))
+        for learner in self.learners.values():
+            learner.collector.carry.row.zero_()
+        for seat, member in self.live.items():
+            if not self.journals[seat].ended and member.env_steps:
+                member.source = None  # Its episodes are ahead of its weights, and so restart.
+                self.journals[seat].save(member)
+        os._exit(1)
 
     def start(self) -> None:
         plan = next(iter(self.plans.values()))
@@ -215,7 +252,7 @@ class Population:
                 if not plan.has_user_code:
                     kernel.use_tape()
         experiment = plan.experiment
-        if experiment.compile is False:
+        if plan.compile is False:
             return False
         description = (
             None if plan.has_user_code else [experiment.program_shapes(), plan.task.shapes()]

@@ -1,5 +1,7 @@
 """An experiment checked against its environment: all that can be refused before training starts."""
 
+import dataclasses
+
 import torch
 
 from purerl.algos.agent import Agent
@@ -7,16 +9,15 @@ from purerl.algos.base import OffPolicy, OnPolicy
 from purerl.algos.demos import as_transitions
 from purerl.config import Experiment
 from purerl.core.errors import PurerlError
+from purerl.core.fingerprints import fingerprint
 from purerl.core.names import is_built_in, name_of
 from purerl.core.schedules import SCHEDULES
-from purerl.core.spec import Spec
 from purerl.core.state import Batch, State
+from purerl.envs.classic import TWINS
 from purerl.envs.task import Task
-from purerl.runs.checkpoints import Checkpoints, fill_from, policy_part
 from purerl.runs.datasets import read_episodes
-from purerl.runs.files import read_file
-from purerl.runs.folder import RunFolder
-from purerl.runs.policy import saved_team
+from purerl.runs.provenance import Provenance
+from purerl.training.inheriting import inherit
 from purerl.training.sizes import Sizes
 
 WORK_PER_THREAD = 10_000_000
@@ -30,10 +31,14 @@ def task_of(experiment: Experiment) -> Task:
 
 class Plan:
     def __init__(
-        self, experiment: Experiment, task: Task | None = None, like: "Plan | None" = None
+        self,
+        experiment: Experiment,
+        task: Task | None = None,
+        like: "Plan | None" = None,
+        provenance: Provenance | None = None,
     ) -> None:
         """A sweep's trials can share a `task`, and the agents of a plan `like` this one."""
-        self.experiment = experiment
+        self.experiment, self.compile = experiment, experiment.compile
         _require_usable_settings(experiment)
         self.task = task or task_of(experiment)
         self.slots = {name: self.task.copies * team.seats for name, team in self.task.teams.items()}
@@ -54,6 +59,19 @@ class Plan:
             update={k: v for k, v in chosen.items() if getattr(experiment.net, k) is None}
         )
         self.experiment = experiment.model_copy(update={"net": net})
+        # A dataset can be recorded again under the same id.
+        self.datasets: dict[str, str] = (
+            like.datasets
+            if like
+            else {
+                f"the dataset {demos}": str(fingerprint(self.demos[team][key]).value)[:12]
+                for team, agent in self.agents.items()
+                for key, demos in agent.demonstrations().items()
+                if isinstance(demos, str)
+            }
+        )
+        provenance = provenance or Provenance({}, {}, [])
+        self.provenance = dataclasses.replace(provenance, code=provenance.code | self.datasets)
 
     def first_state(self, team: str) -> State:
         """Fresh from the seed, with the weights and normalisers of `init_from` if that is set."""
@@ -61,28 +79,15 @@ class Plan:
         # Numbers such as the first temperature are this trial's own, though the agent is shared.
         state = agent.init(experiment.seed, self.slots[team], team, experiment.algo)
         if experiment.init_from:
-            path = Checkpoints(RunFolder(experiment.init_from)).choose("last")
-            saved = saved_team(read_file(path), team if len(self.agents) > 1 else None)
-            if difference := agent.spec.difference(Spec.from_data(saved["spec"])):
-                raise PurerlError(
-                    f"init_from={experiment.init_from} does not fit: its {difference}."
-                )
-            inherited = policy_part(state)._replace(
-                target=state.target, updates=state.updates.clone()
-            )
-            if (
-                any(name.startswith("tracked/observations") for name in saved["state"])
-                > experiment.normalize.observations
-            ):
-                raise PurerlError(
-                    f"{path} expects normalised observations. Set normalize.observations=true."
-                )
-            fill_from(inherited, saved["state"], path)
+            inherit(experiment, agent, state, team if len(self.agents) > 1 else None)
         return state
 
-    def require_usable_origin(self) -> None:
-        for team in self.agents if self.experiment.init_from else ():
-            self.first_state(team)
+    def require_fit_to_start(self) -> None:
+        """What only a new run is refused for."""
+        if self.experiment.init_from:
+            states = [self.first_state(team) for team in self.agents]
+            # The run in that folder may have been trained further since.
+            self.provenance.code["init_from"] = str(fingerprint(states).value)[:12]
 
     @property
     def has_user_code(self) -> bool:
@@ -92,7 +97,12 @@ class Plan:
             for each in (experiment.algo, *experiment.rewards.values(), world)
             if each is not None
         ]
-        return not all(map(is_built_in, [*kinds, *experiment.net.user_modules()]))
+        # A factory or an instance can give a built-in environment other constants.
+        made = world is not None and (
+            experiment.env.id not in (*TWINS, type(world), name_of(type(world)))
+            or any(key.startswith("env.") for key in self.provenance.values)
+        )
+        return made or not all(map(is_built_in, [*kinds, *experiment.net.user_modules()]))
 
     def notes(self) -> list[str]:
         """What was chosen for the user."""

@@ -12,11 +12,10 @@ import torch
 
 import purerl
 from purerl.cli import main
-from purerl.config import Experiment
 from purerl.runs.folder import RunFolder
 from purerl.sweep import pool
 from purerl.sweep.plugin import PopulationLauncher
-from purerl.sweep.trials import identity, most_trials
+from purerl.sweep.trials import most_trials
 from tests.algos.test_purity import EVERYTHING
 from tests.helpers import (
     EAGER,
@@ -284,8 +283,3 @@ def test_too_many_trials_are_refused_before_they_are_listed(grid):
     with pytest.raises(purerl.PurerlError, match="would not fit"):
         purerl.train_many({"seed": seed} for seed in itertools.count())
     assert not [*Path().iterdir()]
-
-
-def test_a_trial_keeps_the_name_that_format_1_gave_it():
-    assert identity(Experiment()) == "2f2f6bdd8c"
-    assert identity(Experiment(precision="bf16")) != identity(Experiment())

@@ -131,6 +131,8 @@ def _caption(entry: Entry, ranked: bool) -> str:
     facts = [f"{len(entry.runs)} seed{'s' if len(entry.runs) > 1 else ''}"]
     if entry.failures:
         facts.append(f"{entry.failures} failed")
+    if any(run.curve_is_cut for run in entry.runs):
+        facts.append("evaluations cut off")
     if entry.provisional:
         facts.append("provisional")
     label, suffix = _wrap(rank + entry.label, _LABEL_WIDTH), f"({', '.join(facts)})"

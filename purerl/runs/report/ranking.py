@@ -35,6 +35,10 @@ class Entry:
         return any(run.unfinished for run in self.runs)
 
     @property
+    def cut_off(self) -> int:
+        return sum(run.cut_off for run in self.runs)
+
+    @property
     def sources(self) -> str:
         return ", ".join(sorted({run.source for run in self.runs if run.source}))
 

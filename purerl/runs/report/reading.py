@@ -10,7 +10,8 @@ import numpy as np
 
 from purerl.core.errors import PurerlError
 from purerl.runs.folder import RunFolder
-from purerl.runs.report.settings import Setting, as_text, setting_of
+from purerl.runs.provenance import EPISODE_LIMIT, Provenance
+from purerl.runs.report.settings import CODE, as_text, setting_of, versions_of
 from purerl.runs.report.statistics import Floats
 
 TRAINING, EVALUATION = "episode/return", "eval/return"
@@ -30,14 +31,18 @@ class Series(NamedTuple):
 @dataclass
 class Run:
     name: str
-    setting: Setting
+    setting: dict[str, str]
     seed: str
+    code: dict[str, str]
     status: str = "damaged"
     env_steps: int = 0
     final_return: float | None = None
     source: str = ""
+    cut_off: int = 0
+    """How many of the episodes behind `final_return` were."""
     problem: str = ""
     series: dict[str, Series] = field(default_factory=dict)
+    curve_is_cut: bool = False
 
     @property
     def counts_as_worst(self) -> bool:
@@ -64,6 +69,10 @@ def read_runs(path: Path) -> tuple[list[Run], list[str]]:
     if not runs:
         cause = skipped[0] if skipped else "No folder in it has a config.yaml."
         raise PurerlError(f"{path} holds no readable run. {cause}\n{advice}")
+    for env_id in {run.setting["env.id"] for run in runs}:
+        rivals = [run for run in runs if run.setting["env.id"] == env_id]
+        for run, version in zip(rivals, versions_of([run.code for run in rivals]), strict=True):
+            run.setting |= {CODE: version} if version else {}
     return runs, skipped
 
 
@@ -88,7 +97,10 @@ def _find_folders(path: Path, seen: set[Path]) -> Iterator[Path]:
 
 def _read_run(folder: RunFolder, name: str) -> Run:
     config = folder.read_config()
-    run = Run(name, setting_of(config), as_text(config.get("seed")))
+    provenance = Provenance.read(folder, config)
+    run = Run(
+        name, setting_of(config, provenance), as_text(config.get("seed")), dict(provenance.code)
+    )
     if "env.id" not in run.setting:
         raise PurerlError(f"{folder.config_file} has no env.id.")
 
@@ -96,6 +108,7 @@ def _read_run(folder: RunFolder, name: str) -> Run:
     try:
         rows = folder.read_metrics()
         run.series = _series_in(rows)
+        run.curve_is_cut = any(row.get("eval/cut_off") for row in rows)
         run.env_steps = int(rows[-1]["env_steps"]) if rows else 0
     except _DAMAGE as error:
         rows, run.problem = [], f"cannot read its metrics: {_one_line(error)}"
@@ -103,6 +116,8 @@ def _read_run(folder: RunFolder, name: str) -> Run:
         _read_outcome(run, folder, rows)
     except _DAMAGE as error:
         run.problem = f"cannot read its summary: {_one_line(error)}"
+    if EPISODE_LIMIT in provenance.defaults and not run.cut_off:  # No default limit changed it.
+        run.setting[EPISODE_LIMIT] = as_text(None)
     return run
 
 
@@ -132,6 +147,9 @@ def _read_outcome(run: Run, folder: RunFolder, rows: list[dict[str, Any]]) -> No
         return
 
     run.final_return, run.source = _final_return(summary, rows)
+    if run.source.endswith("eval"):
+        counts = [row["eval/cut_off"] for row in rows if "eval/cut_off" in row]
+        run.cut_off = int(summary.get("eval_cut_off") or (counts[-1] if counts else 0))
     if run.final_return is not None and not math.isfinite(run.final_return):
         run.status, run.problem = "diverged", f"its return is {run.final_return}"
         run.final_return, run.source = None, ""

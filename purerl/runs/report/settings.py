@@ -1,16 +1,35 @@
 """A setting is what the seeds of one experiment share: their config, flat and as text."""
 
+import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from purerl.runs.provenance import MIXED, Provenance, flat_settings
+
 Setting = Mapping[str, str]
+CODE = "code"
 
-_NOT_SETTINGS = {"seed", "run_dir", "max_seconds", "threads", "checkpoint", "log", "wandb"}
+
+def setting_of(config: Mapping[str, Any], provenance: Provenance) -> dict[str, str]:
+    flat = flat_settings({key: config[key] for key in config if key not in ("seed", "threads")})
+    setting = {as_text(key): as_text(value) for key, value in flat.items()}
+    for key, value in provenance.values.items():
+        if not setting.get(key, "").startswith("<python "):
+            key = f"{key} (value)"
+        setting[as_text(key)] = as_text(value)
+    return setting
 
 
-def setting_of(config: Mapping[str, Any]) -> Setting:
-    return dict(_flatten({key: config[key] for key in config if key not in _NOT_SETTINGS}))
+def versions_of(codes: Sequence[Mapping[str, str]]) -> list[str | None]:
+    """For each run, a name for the version of its code. `None` if it has no rival here."""
+    digests = defaultdict(set)
+    for code in codes:
+        for name, value in code.items():
+            digests[name].add(value)
+    edited = {MIXED, *(name for name in digests if len(digests[name]) > 1)}
+    parts = [sorted((name, code[name]) for name in edited & code.keys()) for code in codes]
+    return [f"{zlib.crc32(repr(own).encode()):08x}" if own else None for own in parts]
 
 
 def differing_keys(settings: Sequence[Setting]) -> list[str]:
@@ -54,11 +73,3 @@ def as_text(value: object) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
-def _flatten(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{as_text(key)}.")
-        else:
-            yield f"{prefix}{as_text(key)}", as_text(value)

@@ -32,6 +32,7 @@ def _setting_row(entry: Entry) -> dict[str, object]:
         "return_low": entry.low,
         "return_high": entry.high,
         "return_from": entry.sources,
+        "episodes_cut_off": entry.cut_off,
         "seeds": len(entry.runs),
         "seeds_counted": entry.seeds_counted,
         "seeds_failed": entry.failures,
@@ -47,6 +48,7 @@ def _run_row(run: Run) -> dict[str, object]:
         "env_steps": run.env_steps,
         "return": run.final_return,
         "return_from": run.source,
+        "episodes_cut_off": run.cut_off,
         "problem": run.problem,
     }
 

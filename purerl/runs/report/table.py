@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from purerl.runs.report.ranking import Entry, Ranking
+from purerl.runs.report.settings import CODE
 
 _PROBLEMS_SHOWN = 10
 _FEW_SEEDS = 5
@@ -44,7 +45,7 @@ def _table(ranking: Ranking) -> Table:
             "-" if math.isnan(entry.low) else f"[{low}, {high}]",
             _steps(entry),
             _seeds(entry),
-            entry.sources.replace(", ", "\n") or "-",
+            (entry.sources.replace(", ", "\n") or "-") + " (cut off)" * bool(entry.cut_off),
         )
     return table
 
@@ -79,6 +80,10 @@ def _caveats(ranking: Ranking) -> Iterator[str]:
         yield "latest eval: a run has no final evaluation, so its latest one is used."
     if "training" in sources:
         yield "training: a run has no evaluation, so its latest training episodes are used."
+    if any(entry.cut_off for entry in ranked):
+        yield "cut off: some episodes had not ended at eval.max_steps, so the return is partial."
+    if any(CODE in run.setting for run in ranking.runs):
+        yield "code: your code or data differed between these runs, as each provenance.json shows."
     if any(entry.provisional for entry in ranking.entries):
         yield "* Provisional: some runs have not finished."
     if any(entry.failures for entry in ranked):

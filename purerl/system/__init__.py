@@ -1,0 +1,1 @@
+"""The process that purerl shares with its user, and the operating system."""
