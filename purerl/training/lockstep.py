@@ -120,7 +120,7 @@ class Lockstep:
                         for_one(*(tensor[seat] for tensor in tensors[:count]))
             return notes
 
-        return Kernel(name, for_all, tree_leaves((own, shared)), self.members)
+        return Kernel(name, for_all, tree_leaves((own, shared)))
 
 
 def assign(tree: Any, new: Any) -> None:

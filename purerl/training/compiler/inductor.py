@@ -21,7 +21,6 @@ from torch._inductor.graph import GraphLowering
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from purerl.training.compiler.critics import compress_gradients
 from purerl.training.compiler.kernel import Kernel
 from purerl.training.compiler.native import FLAGS, build_library
 from purerl.training.compiler.passes import tidy
@@ -94,8 +93,6 @@ def build(kernel: Kernel, graph: GraphModule, threads: int) -> Iterator[list[Pat
     ):
         library, source, data = (Path(scratch, name) for name in (LIBRARY, SOURCE, CONSTANTS))
         flat, closed_over = _with_constants_as_inputs(graph)
-        compress_gradients(flat.graph, kernel.members)
-        flat.recompile()
         module, constants = _write_module(flat, [*closed_over, *kernel.tensors])
         cpp, python = split(module, constants)
         build_library(library, cpp)

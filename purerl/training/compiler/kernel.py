@@ -17,13 +17,9 @@ class Kernel:
     """
 
     def __init__(
-        self,
-        name: str,
-        procedure: Callable[..., dict[str, Any] | None],
-        tensors: list[Tensor],
-        members: int = 1,
+        self, name: str, procedure: Callable[..., dict[str, Any] | None], tensors: list[Tensor]
     ) -> None:
-        self.name, self.procedure, self.tensors, self.members = name, procedure, tensors, members
+        self.name, self.procedure, self.tensors = name, procedure, tensors
         self.notes: dict[str, Any] = {}
         self.run: Callable[[], Any] = functools.partial(self.call, *tensors)
 

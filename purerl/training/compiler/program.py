@@ -13,14 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purerl.training.compiler import ragged
 from purerl.training.compiler.arena import Arena
 from purerl.training.compiler.products import fastest
-from purerl.training.compiler.ragged import Call
 
 LIBRARY, SOURCE, CONSTANTS = "loops.so", "program.py", "constants.pt"
 WRITE_INTO_BUFFERS = ("mm", "bmm", "addmm", "baddbmm")
 MOST_KEPT_BYTES = 32 * 2**20
+Call = Callable[[], Any]
 Binder = Callable[..., Call]
 
 
@@ -49,7 +48,7 @@ def _loop(library: Path, entry: str) -> Any:
 def _products(using: Callable[[Binder], Callable[..., Any]]) -> dict[str, Any]:
     """The program's names for products. `using` makes each from the function that binds it."""
     dense = {name: using(functools.partial(_bind_product, name)) for name in WRITE_INTO_BUFFERS}
-    return {"extern_kernels": SimpleNamespace(**vars(torch) | dense), "ragged": using(ragged.bind)}
+    return {"extern_kernels": SimpleNamespace(**vars(torch) | dense)}
 
 
 def _bind_product(name: str, *operands: Tensor, **options: Any) -> Call:

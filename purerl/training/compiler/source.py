@@ -11,7 +11,6 @@ from typing import Any
 
 from torch._inductor.codecache import CppPythonBindingsCodeCache as Bindings
 
-from purerl.training.compiler import ragged
 from purerl.training.compiler.program import WRITE_INTO_BUFFERS
 
 BOOKKEEPING = (
@@ -25,8 +24,6 @@ BOOKKEEPING = (
 
 def split(module: str, constants: Collection[str]) -> tuple[str, str]:
     """The C++ of all loops, and the Python that `program.load` runs."""
-    for name in ragged.PRODUCTS:
-        module = module.replace(f"torch.ops.purerl.{name}.default(", f"ragged({name!r}, ")
     statements = ast.parse(module).body
     (call,) = (s for s in statements if isinstance(s, ast.FunctionDef) and s.name == "call")
     if ast.unparse(call.body[-1]) != "return ()":
@@ -38,13 +35,13 @@ def split(module: str, constants: Collection[str]) -> tuple[str, str]:
     }
     entries = {name: f"loop{index}" for index, name in enumerate(loops)}
 
-    given = {*loops, *constants, "extern_kernels", "ragged", "args", *dir(builtins)}
+    given = {*loops, *constants, "extern_kernels", "args", *dir(builtins)}
     wanted = _names(call, ast.Load) - _names(call, ast.Store) - given
     preamble = [s for s in statements if _defined_by(s) & (wanted | {"torch"})]
     if missing := wanted.difference(*map(_defined_by, preamble)):
         raise RuntimeError(f"the program needs {', '.join(missing)}")
     products = [f"extern_kernels.{name}" for name in WRITE_INTO_BUFFERS]
-    harmless = {*loops, *BOOKKEEPING, *products, "ragged"}
+    harmless = {*loops, *BOOKKEEPING, *products}
     only_fills = all(
         _callee(node) in harmless for node in ast.walk(call) if isinstance(node, ast.Call)
     )
