@@ -1,5 +1,8 @@
 """Networks as users write them."""
 
+import random
+
+import numpy as np
 import torch
 from torch import nn
 
@@ -72,3 +75,78 @@ class Whole(nn.Sequential):
 
     def forward(self, *inputs):
         return super().forward(torch.cat(inputs, -1))
+
+
+class Copying(Plain):
+    def forward(self, observation):
+        return super().forward(observation - 0.5)
+
+
+class Overwriting(Plain):
+    def forward(self, observation):
+        observation -= 0.5
+        return super().forward(observation)
+
+
+class CopyingWhole(Whole):
+    def forward(self, *inputs):
+        return super().forward(*(each * 2 for each in inputs))
+
+
+class OverwritingWhole(Whole):
+    def forward(self, *inputs):
+        return super().forward(*(each.mul_(2) for each in inputs))
+
+
+class WeightNorm(Plain):
+    def __init__(self, space):
+        super().__init__(space)
+        nn.utils.parametrizations.weight_norm(self.layer)
+
+
+class OldWeightNorm(Plain):
+    def __init__(self, space):
+        super().__init__(space)
+        nn.utils.weight_norm(self.layer)
+
+
+class Scripted(nn.Sequential):
+    def __init__(self, space):
+        layers = nn.Sequential(nn.Linear(space.shape[0], 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh())
+        super().__init__(torch.jit.script(layers))
+
+
+def traced(space):
+    return torch.jit.trace(Plain(space), torch.zeros(2, *space.shape))
+
+
+class WithClosure(Plain):
+    def __init__(self, space):
+        super().__init__(space)
+        self.encode = lambda observation: self.layer(observation)
+
+    def forward(self, observation):
+        return self.encode(observation).tanh()
+
+
+class Bookkeeping(Plain):
+    """Counts its calls, keeps its last output, and holds a generator that it is done with."""
+
+    def __init__(self, space):
+        super().__init__(space)
+        self.calls, self.rng = 0, np.random.default_rng(0)
+
+    def forward(self, observation):
+        self.calls += 1
+        self.last = super().forward(observation)
+        return self.last
+
+
+class NumpyInit(Plain):
+    def __init__(self, space):
+        super().__init__(space)
+        self.shift = nn.Parameter(torch.tensor(np.random.rand(8), dtype=torch.float32))
+        self.scale = torch.tensor(1 + random.random())
+
+    def forward(self, observation):
+        return self.scale * super().forward(observation) + self.shift

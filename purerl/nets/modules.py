@@ -9,13 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from purerl.core.generators import seeded
+
 Weights = dict[str, Tensor]
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Modules built in here draw their weights from `seed`, not from the caller's generator."""
-    with torch.random.fork_rng(devices=[]):
+def initializing(seed: int) -> Iterator[None]:
+    """Modules built in here draw their weights from `seed`, not from the caller's generators."""
+    with seeded(seed), torch.inference_mode(False):
+        # Torch takes the seed as it is, so that a seed has the same weights in every version.
         torch.default_generator.manual_seed(seed)
         yield
 
@@ -38,7 +41,10 @@ def apply(
 
 def holding(module: nn.Module, weights: Weights) -> nn.Module:
     """A copy of the module that shares memory with these weights, and can be called directly."""
-    twin = copy.deepcopy(module).requires_grad_(False)
+    # What the last call left behind, such as `weight_norm`'s weight, may not be copyable.
+    held = (value for layer in module.modules() for value in vars(layer).values())
+    left = {each for each in held if isinstance(each, Tensor)} - {*module.buffers()}
+    twin = copy.deepcopy(module, {id(each): each for each in left})
     for name, tensor in (*twin.named_parameters(), *twin.named_buffers()):
-        tensor.data = weights[name]
+        tensor.detach_().data = weights[name]
     return twin

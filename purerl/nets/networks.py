@@ -21,7 +21,7 @@ from purerl.core.trees import Params, map_over, tree_stack
 from purerl.nets.config import Heads, Net
 from purerl.nets.inputs import Inputs
 from purerl.nets.lstm import History
-from purerl.nets.modules import apply, holding, seeded, weights_of
+from purerl.nets.modules import apply, holding, initializing, weights_of
 from purerl.nets.towers import Tower, UserTower
 from purerl.nets.user import UserModule
 
@@ -54,12 +54,14 @@ class Networks:
         )
         self._tied = bool(net.user_modules())
         self._held: dict[str, tuple[Params, nn.Module]] = {}
-        with seeded(0):
+        with initializing(0):
             self.modules = self._build()
-        own = [
-            m for top in self.modules.values() for m in top.modules() if isinstance(m, UserModule)
-        ]
-        self.vmap_obstacle = next(filter(None, (module.vmap_obstacle() for module in own)), None)
+            layers = (layer for top in self.modules.values() for layer in top.modules())
+            own = [layer for layer in layers if isinstance(layer, UserModule)]
+            for module in own:
+                module.check()
+            self.vmap_obstacle = next(filter(None, (each.vmap_obstacle() for each in own)), None)
+            self._copyable = all(each.survives_copying() for each in own)
         copies = {"critic": heads.q_critics or 1}
         self.memory_widths = {
             name: 2 * net.memory * copies.get(name, 1)
@@ -69,7 +71,7 @@ class Networks:
 
     def init(self, seed: int) -> tuple[Params, Params]:
         """Fresh trained and frozen weights. Q critics are stacked along a first axis."""
-        with seeded(seed):
+        with initializing(seed):
             weights = {name: weights_of(module) for name, module in self._build().items()}
             if self.heads.q_critics:
                 others = [weights_of(self._critic()) for _ in range(self.heads.q_critics - 1)]
@@ -85,12 +87,15 @@ class Networks:
         nets._held = {
             name: (state.params[name], holding(module, state.params[name] | state.frozen[name]))
             for name, module in self.modules.items()
-            if name != "critic"
+            if name != "critic" and self._copyable
         }
         return nets
 
     def new_memory(self, *leading: int) -> Memory:
-        return {name: torch.zeros(*leading, width) for name, width in self.memory_widths.items()}
+        return {
+            name: torch.zeros(*leading, width, dtype=torch.float32)
+            for name, width in self.memory_widths.items()
+        }
 
     def look(
         self,

@@ -1,5 +1,6 @@
 """The user's own `nn.Module`, behind the same calls as the built-in ones."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -7,20 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from purerl.core.errors import PurerlError, first_line
+from purerl.core.generators import seeded
 from purerl.core.names import find_class, name_of
 from purerl.core.spaces import nest
 from purerl.core.spec import Spec
 from purerl.core.state import Observation
-from purerl.core.trees import tree_stack
+from purerl.core.trees import tree_map, tree_stack
+from purerl.nets import purity
 from purerl.nets.inputs import Inputs
-from purerl.nets.modules import apply, weights_of
+from purerl.nets.modules import Weights, apply, holding, weights_of
 
 PROBE_BATCH = 2
-UNREPEATABLE = {"torch.nn.modules.batchnorm", "torch.nn.modules.dropout"}
 
 
 class UserModule(nn.Module):
-    """Calls the user's module on one flat batch, nested as the observation space is."""
+    """Calls the user's module on a copy of one flat batch, nested as the observation space is."""
 
     def __init__(
         self,
@@ -32,65 +34,115 @@ class UserModule(nn.Module):
     ) -> None:
         super().__init__()
         self.name, self.space, self.inputs = name_of(code), spec.observation_space, inputs
+        raw = purity.random_observations(spec, PROBE_BATCH)
+        scaled = inputs.scaled(raw, (None,) * len(raw))
+        action = (torch.full((PROBE_BATCH, action_size), 0.5),) if action_size else ()
+        self._example: tuple[Any, ...] = (scaled, *action)
+
         build = find_class(code, nn.Module) if isinstance(code, str) else code
         arguments = () if outputs is None else (spec.action_space, outputs)
-        self.module: nn.Module = build(spec.observation_space, *arguments)
-        _keep_loose_tensors(self.module)
-        self._refuse_unrepeatable_layers()
-
-        raw = tuple(map(torch.from_numpy, spec.observation_arrays(PROBE_BATCH)))
-        zeros = tuple(map(torch.zeros_like, inputs.scaled(raw, (None,) * len(raw))))
-        action = (torch.zeros(PROBE_BATCH, action_size),) if action_size else ()
-        self._example = (nest(self.space, zeros), *action)
-        self.features = self._probe(*self._example, outputs=outputs)
+        build = functools.partial(build, spec.observation_space, *arguments)
+        torch_before, others_before = torch.get_rng_state(), purity.python_generators()
+        self.module: nn.Module = build()
+        drew_outside_torch = others_before != purity.python_generators()
+        self.features = self._prepare(outputs)
+        if drew_outside_torch:
+            with seeded(1):
+                torch.set_rng_state(torch_before)
+                self._require_draws_in_tensors(build())
 
     def forward(self, scaled: Observation, action: Tensor | None = None) -> Tensor:
         leading = self.inputs.leading_shape(scaled)
         flat = [value.reshape(-1, *value.shape[len(leading) :]) for value in scaled]
         extra = () if action is None else (action.reshape(-1, action.shape[-1]),)
-        result: Tensor = self.module(nest(self.space, flat), *extra)
-        return result.reshape(*leading, self.features)
+        return self._on_copies(flat, *extra).reshape(*leading, self.features)
+
+    def check(self) -> None:
+        """Refuse now what would fail, or silently go wrong, in training."""
+        scaled, *action = self._example
+        purity.require_repeatable(self.name, self.module, self._with_weights)
+        purity.require_gradient(
+            self.name,
+            self.module,
+            lambda trained, frozen, *own: self._with_weights(trained, frozen, (scaled, *own)),
+            *map(torch.clone, action),
+        )
 
     def vmap_obstacle(self) -> str | None:
         """Why several copies of the module cannot run as one, if they cannot."""
         stacked = tree_stack([(*weights_of(self.module), self._example)] * 2)
         try:
             with warnings.catch_warnings(action="ignore"):
-                torch.vmap(
-                    lambda trained, frozen, given: apply(self.module, trained, frozen, *given)
-                )(*stacked)
+                torch.vmap(self._with_weights)(*stacked)
+                torch.vmap(self._with_weights)(*stacked[:2])  # Critics share their input.
         except Exception as error:
             return f"{self.name} cannot run under vmap ({first_line(error)})"
         return None
 
-    def _refuse_unrepeatable_layers(self) -> None:
-        for path, layer in self.module.named_modules():
-            kind, homes = type(layer).__name__, {base.__module__ for base in type(layer).__mro__}
-            if layer.training and homes & UNREPEATABLE and getattr(layer, "p", 1):
-                raise PurerlError(
-                    f"{self.name} holds {kind} ({path}) in training mode, so acting and learning "
-                    "would see different policies. Remove it, use LayerNorm, or call .eval() on it."
-                )
+    @torch.no_grad()
+    def survives_copying(self) -> bool:
+        """Not if it holds a lock, say, or a closure that goes on calling the original's layers."""
+        trained, frozen = purity.moved_weights(self.module)
+        wanted = self._with_weights(trained, frozen)
+        try:
+            twin = holding(self.module, trained | frozen)
+            return purity.agree(self._on_copies(*self._example, module=twin), wanted)
+        except Exception:
+            return False
 
-    def _probe(self, *arguments: Any, outputs: int | None) -> int:
-        """Call the module once, to learn its width and that it is a function of its input."""
-        with torch.no_grad():
-            if any(map(nn.parameter.is_lazy, self.module.parameters())):
-                self.module(*arguments)
-            before = [torch.get_rng_state(), *map(torch.clone, self.module.buffers())]
-            result = self.module(*arguments)
-        if not all(map(torch.equal, before, [torch.get_rng_state(), *self.module.buffers()])):
-            raise PurerlError(
-                f"{self.name} draws random numbers or changes its own buffers when it is called. "
-                "Make its forward a function of its input and weights alone."
-            )
-        shape = tuple(getattr(result, "shape", ()))
+    def _on_copies(self, scaled: Any, *action: Tensor, module: Any = None) -> Tensor:
+        """The module may write into its input, which is the rollout's. Compiling drops the copy."""
+        given = nest(self.space, map(torch.clone, scaled)), *map(torch.clone, action)
+        # Once it has seen a few calls, TorchScript's optimiser hides operations from torch.func.
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+            return (self.module if module is None else module)(*given)  # type: ignore[no-any-return]
+
+    def _with_weights(self, trained: Weights, frozen: Weights, given: Any = None) -> Tensor:
+        # A script module takes other weights only as a part of a plain one.
+        named = ({f"0.{key}": value for key, value in own.items()} for own in (trained, frozen))
+        call = functools.partial(apply, _Parent([self.module]), *named)
+        return self._on_copies(*(given or self._example), module=call)
+
+    @torch.no_grad()
+    def _prepare(self, outputs: int | None) -> int:
+        """Call the module once, to make its lazy weights and to learn its width."""
+        _keep_loose_tensors(self.module)
+        purity.require_no_training_layers(self.name, self.module)
+        zeros = tree_map(torch.zeros_like, self._example)
+        if any(map(nn.parameter.is_lazy, self.module.parameters())):
+            self._on_copies(*zeros)
+        with purity.forbidding_effects(self.name, self.module):
+            try:
+                result = self._on_copies(*self._example)
+            except Exception:  # It may insist on a form of input that its space does not tell.
+                self._example, result = zeros, self._on_copies(*zeros)
+        shape = tuple(result.shape) if isinstance(result, Tensor) else ()
         if len(shape) != 2 or shape[0] != PROBE_BATCH or outputs not in (None, shape[1]):
             raise PurerlError(
                 f"{self.name} must return a tensor of shape [batch, {outputs or 'features'}], but "
                 f"for a batch of {PROBE_BATCH} it returned {list(shape) or type(result).__name__}."
             )
         return int(shape[1])
+
+    @torch.no_grad()
+    def _require_draws_in_tensors(self, twin: nn.Module) -> None:
+        """Only tensors belong to a run's state. `twin` was built from other draws."""
+        purity.require_repeatable(self.name, self.module, self._with_weights)
+        own, weights = self.module, purity.moved_weights(self.module)
+        wanted = self._with_weights(*weights)
+        self.module = twin
+        self._prepare(None)
+        found, self.module = self._with_weights(*weights), own
+        if not purity.agree(found, wanted):
+            raise PurerlError(
+                f"{self.name} keeps random numbers outside its tensors, where they would neither "
+                "follow the run's seed nor be saved. Keep them in a parameter or a buffer."
+            )
+
+
+class _Parent(nn.ModuleList):
+    def forward(self, *given: Any) -> Any:
+        return self[0](*given)
 
 
 def _keep_loose_tensors(module: nn.Module) -> None:
