@@ -67,6 +67,18 @@ def cnn(kind: str, shape: tuple[int, ...], features: int) -> nn.Sequential:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(size, features), nn.ReLU())
 
 
+def cnn_sizes(image: Input, net: Net) -> tuple[int, list[int]]:
+    """The weights of `cnn`'s last and largest layer, and the size of each feature map."""
+    kind, (_, height, width), maps = cnn_kind(image, net.cnn), image.float_shape, []
+    padded = {"grid": [(16, 1, 1), (32, 1, 1)], "resnet": [(16, 3, 2), (32, 3, 2), (32, 3, 2)]}
+    for channels, kernel, stride in (PLAIN_CNNS | padded)[kind]:
+        if kind == "resnet":  # Before pooling, and as much again in the residual blocks.
+            maps += [channels * height * width] * 2
+        height, width = ((side - kernel) // stride + 1 for side in (height, width))
+        maps.append(channels * height * width)
+    return maps[-1] * net.cnn_features, [*maps, net.cnn_features]
+
+
 class Encoder(nn.Module):
     """Maps `Inputs.floats` with any leading axes to `[..., features]`."""
 

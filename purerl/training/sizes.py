@@ -1,26 +1,24 @@
-"""How much memory and arithmetic a run needs, estimated before anything large is allocated."""
+"""Refusing a run that cannot fit or end, before anything large is allocated."""
 
+import bisect
+import contextlib
 import functools
-import itertools
-import math
 import multiprocessing
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
-from purerl.algos.base import OffPolicy, OnPolicy
 from purerl.config import Experiment
-from purerl.core.errors import PurerlError
-from purerl.core.spec import Spec
+from purerl.core.errors import PurerlError, first_line
 from purerl.envs.task import Task
-from purerl.nets.inputs import Inputs
+from purerl.training.footprint import Footprint
 from purerl.training.processes import fork
-from purerl.training.replay import row_bytes
 
 USABLE_SHARE = 0.85
-BYTES_PER_WEIGHT = 40  # With its gradient, moments, target, temporaries and a checkpoint's copy.
-BYTES_PER_COPY = 8_000  # The lightest of Gymnasium environments.
+MOST_IN_A_ROW = 10_000_000
+"""Updates after one rollout, or episodes of one evaluation. A run cannot stop or save in those."""
 
 
 def usable_memory(device: str = "cpu") -> int:
@@ -35,19 +33,22 @@ def usable_memory(device: str = "cpu") -> int:
 
 @functools.cache
 def _gpu_memory(device: str) -> int:
-    """Asked in a child, as a process that has started CUDA cannot fork a sweep's workers."""
+    """Asked in a child, which keeps this process fit to fork. If it is not, nothing is lost."""
     total = multiprocessing.RawValue("q", 0)
 
     def ask() -> None:
-        total.value = torch.cuda.get_device_properties(device).total_memory
+        with contextlib.suppress(Exception):
+            total.value = torch.cuda.get_device_properties(device).total_memory
 
-    if torch.cuda.is_initialized():
-        ask()
-    else:
+    if not torch.cuda.is_initialized():
         fork(ask).join()
-    if not total.value:
-        raise PurerlError(f"CUDA did not start on {device}. Check its driver, or use device=cpu.")
-    return int(total.value)
+    try:
+        return int(total.value or torch.cuda.get_device_properties(device).total_memory)
+    except Exception as error:
+        raise PurerlError(
+            f"CUDA did not start on {device} ({first_line(error)}). Check its driver, or use "
+            "device=cpu."
+        ) from None
 
 
 def gigabytes(count: float) -> str:
@@ -57,74 +58,73 @@ def gigabytes(count: float) -> str:
 class Sizes:
     def __init__(self, experiment: Experiment, task: Task) -> None:
         self.experiment, self.task = experiment, task
-        self.update_work = 0
-        """Multiply-adds in one update's forward pass."""
-        self.needs = {
-            "algo.replay_size": 0,
-            "env.num_envs": 0,
-            "net.hidden": 0,
-            "the batch size": 0,
-        }
-        """Bytes, by the setting that they grow with."""
-        for team in task.teams.values():
-            self._add(team.spec, task.copies * team.seats)
-
-    @property
-    def total(self) -> int:
-        return sum(self.needs.values())
+        self._footprint = footprint = Footprint(experiment, task, task.copies)
+        self.total, self.update_work = footprint.bytes, footprint.update_work
 
     def require_room(self) -> None:
-        room = usable_memory(self.experiment.device)
-        if self.total <= room:
-            return
-        key = max(self.needs, key=lambda name: self.needs[name])
-        share = 0.9 * max(0.05 * room, room - (self.total - self.needs[key])) / self.needs[key]
-        algo, net = self.experiment.algo, self.experiment.net
-        replay, widest = getattr(algo, "replay_size", 0), max((*(net.hidden or ()), net.memory))
-        copies = _rounded(self.task.copies * share)
-        advice = {
-            "algo.replay_size": f"algo.replay_size={_rounded(replay * share)}",
-            "env.num_envs": f"env.num_envs={copies} or a smaller algo.rollout_steps",
-            "net.hidden": f"widths of {_rounded(widest * math.sqrt(share))} or less",
-            "the batch size": f"a batch of {_rounded(self._batch * share)}",
-        }
-        raise PurerlError(
+        experiment, room = self.experiment, usable_memory(self.experiment.device)
+        if self.total > room:
+            raise PurerlError(self._too_large(room))
+        if (updates := self._footprint.updates) > MOST_IN_A_ROW:
+            key = "updates_per_step" if hasattr(experiment.algo, "updates_per_step") else "epochs"
+            raise PurerlError(
+                f"Each rollout would be followed by {updates:.3g} updates, and a run can neither "
+                f"stop nor save among them. Lower algo.{key}, for {MOST_IN_A_ROW:,} at most."
+            )
+        if experiment.eval.episodes > MOST_IN_A_ROW:
+            raise PurerlError(
+                f"eval.episodes={experiment.eval.episodes} would hold up training at its first "
+                f"evaluation. Use {MOST_IN_A_ROW:,} at most."
+            )
+
+    def _too_large(self, room: int) -> str:
+        """Blames a setting whose default would fit, or else the one that costs most."""
+        sizes = _size_settings(self.experiment)
+        if self.task.kind != "vector":
+            sizes["env.num_envs"] = self.task.copies, type(self.experiment.env)().num_envs or 1
+        key = min(sizes, key=lambda k: (self._capped(k, sizes[k][1]) > room, self._capped(k, 1)))
+        values = range(1, min(sizes[key][0], 2**62))
+        fitting = _rounded(bisect.bisect(values, 0.9 * room, key=lambda n: self._capped(key, n)))
+        advice = f"widths of {fitting} or less in {key}" if key.endswith("hidden") else None
+        return (
             f"This run needs about {gigabytes(self.total)} of memory "
-            f"({gigabytes(self.needs[key])} for {key}), "
-            f"and {gigabytes(room)} can be used here. Try {advice[key]}."
+            f"({gigabytes(self.total - self._capped(key, 1))} for {key}), "
+            f"and {gigabytes(room)} can be used here. Try {advice or f'{key}={fitting}'}."
         )
 
-    def _add(self, spec: Spec, slots: int) -> None:
-        algo, net = self.experiment.algo, self.experiment.net
-        heads, inputs = algo.heads(spec), Inputs(spec, net.image_layout).each
-        pixels = sum(each.field.size for each in inputs if each.layout)
-        features = sum(net.cnn_features if each.layout else each.float_shape[0] for each in inputs)
-        widths = [features, *(heads.hidden if net.hidden is None else net.hidden)]
-        towers = 1 + (heads.q_critics or 1)
-        weights = towers * (
-            sum(a * b for a, b in itertools.pairwise(widths))
-            + 4 * net.memory * (widths[-1] + net.memory)
-        )
-        activation_bytes = 4 * (towers * (2 * sum(widths) + 12 * net.memory) + 3 * pixels)
-
-        rows = algo.rollout_steps * slots
-        per_row = 2 * row_bytes(spec)
-        if isinstance(algo, OffPolicy):
-            self._batch = algo.batch_size
-            self.needs["algo.replay_size"] += algo.replay_size * row_bytes(spec)
-        else:
-            assert isinstance(algo, OnPolicy)
-            self._batch = min(rows, algo.passes()[1] or rows)
-            per_row += activation_bytes // 2
-        self.needs["env.num_envs"] += rows * per_row + slots * BYTES_PER_COPY * (
-            self.task.tensor_env is None
-        )
-        self.needs["net.hidden"] += weights * BYTES_PER_WEIGHT
-        self.needs["the batch size"] += self._batch * 2 * activation_bytes
-        self.update_work = max(self.update_work, self._batch * (weights + 200 * pixels))
+    def _capped(self, key: str, most: int) -> int:
+        """The bytes needed if one setting were at most this."""
+        if key == "env.num_envs":
+            return Footprint(self.experiment, self.task, min(most, self.task.copies)).bytes
+        experiment = _with_cap(self.experiment, key.split("."), most)
+        return Footprint(experiment, self.task, self.task.copies).bytes
 
 
-def _rounded(value: float) -> int:
+def _size_settings(experiment: Experiment) -> dict[str, tuple[int, int]]:
+    """Each whole-number setting's value and default. For widths, the largest."""
+    groups: dict[str, Any] = {key: getattr(experiment, key) for key in ("algo", "net", "cloning")}
+    groups |= {f"rewards.{name}": signal for name, signal in experiment.signals.items()}
+    return {
+        f"{prefix}.{name}": (size, _largest(type(group).model_fields[name].default) or 256)
+        for prefix, group in groups.items()
+        for name, value in group or ()
+        if (size := _largest(value))
+    }
+
+
+def _largest(value: Any) -> int:
+    parts = value if isinstance(value, tuple) else (value,)
+    return max(parts, default=0) if all(type(part) is int for part in parts) else 0
+
+
+def _with_cap(group: Any, path: list[str], most: int) -> Any:
+    if not path:
+        return tuple(min(n, most) for n in group) if isinstance(group, tuple) else min(group, most)
+    change = {path[0]: _with_cap(dict(group)[path[0]], path[1:], most)}
+    return group | change if isinstance(group, dict) else group.model_copy(update=change)
+
+
+def _rounded(value: int) -> int:
     """Down, to two digits."""
-    unit = 10 ** max(0, len(str(int(value))) - 2)
-    return max(1, int(value) // unit * unit)
+    unit: int = 10 ** max(0, len(str(value)) - 2)
+    return max(1, value // unit * unit)
