@@ -111,7 +111,16 @@ class Learner(abc.ABC):
         """Kernels step every member, so those who must sit out get their state back afterwards."""
         if not seats:
             return contextlib.nullcontext()
-        return _restoring(tree_leaves((self.state, self.totals.device)), seats)
+        return self._restoring(seats)
+
+    @contextlib.contextmanager
+    def _restoring(self, seats: list[int]) -> Iterator[None]:
+        tensors = tree_leaves((self.state, self.totals.device))
+        kept = [tensor[seats] for tensor in tensors]
+        yield
+        for tensor, rows in zip(tensors, kept, strict=True):
+            tensor[seats] = rows
+        self.totals.download()
 
     def save(self, seat: int, checkpoints: Checkpoints, prefix: str) -> dict[str, Any]:
         """What a member has here beyond its tensors."""
@@ -147,11 +156,3 @@ class Learner(abc.ABC):
         added = totals + torch.nn.functional.pad(values, (0, MOST_METRICS - len(metrics)))
         assign((state, totals), (new, added))
         return {"metrics": list(metrics)}
-
-
-@contextlib.contextmanager
-def _restoring(tensors: list[Tensor], seats: list[int]) -> Iterator[None]:
-    kept = [tensor[seats] for tensor in tensors]
-    yield
-    for tensor, rows in zip(tensors, kept, strict=True):
-        tensor[seats] = rows

@@ -39,13 +39,35 @@ def exit_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def can_fork() -> bool:
+    """Whether a forked child could train, on any device.
+
+    Even `torch.cuda.is_available()` keeps CUDA from starting in later forks, and leaves no public
+    trace of that, so a child tries.
+    """
+
+    def train() -> None:
+        if torch.cuda.device_count():
+            torch.cuda.get_device_properties(0)
+        _take_gradient()
+
+    return not torch.cuda.is_initialized() and _works_in_fork(train)
+
+
 def forks_can_take_gradients() -> bool:
     """Not once autograd has started its threads, as it does where torch knows of any GPU."""
+    return _works_in_fork(_take_gradient)
 
+
+def _take_gradient() -> None:
+    torch.ones((), requires_grad=True).backward()
+
+
+def _works_in_fork(work: Callable[[], None]) -> bool:
     def attempt() -> None:
         try:
-            torch.ones((), requires_grad=True).backward()
-        except RuntimeError:
+            work()
+        except Exception:
             sys.exit(1)
 
     child = fork(attempt)

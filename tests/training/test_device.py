@@ -1,6 +1,9 @@
 import json
+import os
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -8,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import purerl
 from purerl.core.trees import tree_leaves
 from purerl.envs.classic import TWINS
+from purerl.training import processes, sizes
 from purerl.training.compiler import (
     Kernel,
     cuda,
@@ -15,7 +19,7 @@ from purerl.training.compiler import (
 )
 from purerl.training.lockstep import Mirror
 from tests.algos.test_purity import EVERYTHING
-from tests.helpers import assert_same_bits, assert_trees_close, collected, command
+from tests.helpers import assert_same_bits, assert_trees_close, collected, command, metrics
 from tests.training.test_compiler import CASES, after_learning
 
 
@@ -50,7 +54,8 @@ def test_no_kernel_reads_a_value_or_mixes_in_a_tensor_of_the_host(tmp_path, case
     assert seen == {"meta"}
 
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+# Unlike `is_available`, counting leaves CUDA able to start in a fork.
+needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
 
 
 @needs_gpu
@@ -107,3 +112,65 @@ def test_a_device_with_memory_of_its_own_gets_every_copy_that_it_needs(
     apart = purerl.resume(train(algo, total_steps=128, **settings).dir, total_steps=192)
     assert_same_bits(shared.dir, apart.dir)
     assert shared.summary["train_return"] == apart.summary["train_return"]
+
+
+def test_a_paused_member_logs_no_metrics_of_discarded_updates(monkeypatch):
+    """The members change teams at different times, so each sits out some of the other's updates."""
+
+    def logged(folder):
+        runs = purerl.train_many(
+            [{"self_play": {"team_change": steps}} for steps in (64, 160)],
+            algo={"rollout_steps": 8},
+            env="tests.games:Quiz",
+            net={"hidden": [8]},
+            total_steps=512,
+            compile=False,
+            eval={"episodes": 0},
+            log={"every": 1},
+            run_dir=folder,
+        )
+        assert [run.summary["population"] for run in runs] == [2, 2]
+        rows = (row for run in runs for row in metrics(run.dir))
+        return [{key: value for key, value in row.items() if "train/" in key} for row in rows]
+
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: [0], raising=False)  # One worker.
+    shared = logged("shared")
+    monkeypatch.setattr(Mirror, "place", staticmethod(lambda tensor, device: tensor.clone()))
+    assert any(shared) and logged("apart") == shared
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A stand-in for CUDA, which cannot start in a fork of a process that has touched it."""
+    users = set()
+
+    def is_available():
+        users.add(os.getpid())
+        return True
+
+    def properties(device):
+        if is_available() and len(users) > 1:
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+        return SimpleNamespace(total_memory=10**10)
+
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    monkeypatch.setattr(torch.Tensor, "backward", lambda _: None)  # A real GPU's threads aside.
+    sizes._gpu_memory.cache_clear()
+    yield
+    sizes._gpu_memory.cache_clear()
+
+
+def test_a_gpu_is_usable_after_asking_whether_there_is_one(gpu, capfd):
+    torch.cuda.is_available()
+    assert sizes.usable_memory("cuda") == 8.5e9
+    assert not processes.can_fork()
+    assert capfd.readouterr().err == ""
+
+
+def test_looking_at_a_gpu_leaves_the_process_able_to_fork(gpu):
+    assert processes.can_fork()
+    assert sizes.usable_memory("cuda") == 8.5e9
+    assert processes.can_fork()
