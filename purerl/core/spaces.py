@@ -104,7 +104,10 @@ def from_data(data: dict[str, Any]) -> Space[Any]:
         case "Box":
             return Box(data["low"], data["high"], data["low"].shape, data["low"].dtype)
         case "Discrete":
-            return Discrete(data["n"], start=data["start"], dtype=data["dtype"])
+            space: Any = Discrete(data["n"], start=data["start"])
+            space.dtype = np.dtype(data["dtype"])  # Older Gymnasiums take no such argument.
+            space.n, space.start = map(space.dtype.type, (space.n, space.start))
+            return space  # type: ignore[no-any-return]
         case "MultiDiscrete":
             return MultiDiscrete(data["nvec"], data["nvec"].dtype, start=data["start"])
         case "MultiBinary":

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from purerl.algos.demos import Episode
-from purerl.core.errors import PurerlError, import_extra, suggestion
+from purerl.core.errors import PurerlError, first_line, import_extra, suggestion
 from purerl.core.names import name_of
 from purerl.core.spec import MASK_KEY, Spec
 
@@ -20,25 +20,36 @@ def read_episodes(demos: str | Sequence[Episode], spec: Spec) -> Sequence[Episod
     minari = import_extra("minari", "demos")
     try:
         dataset = minari.load_dataset(demos)
-    except (FileNotFoundError, ValueError):
-        known = minari.list_local_datasets()
-        hint = (
-            suggestion(demos, known)
-            if known
-            else "Make one with purerl record, or use minari download."
-        )
-        raise PurerlError(f"There is no local Minari dataset {demos}. {hint}") from None
+        episodes = [
+            Episode(
+                each.observations,
+                each.actions,
+                bool(each.terminations[-1]),
+                (each.infos or {}).get(MASK_KEY),
+            )
+            for each in dataset.iterate_episodes()
+        ]
+    except Exception as error:
+        raise PurerlError(_why_unreadable(minari, demos, error)) from None
     if difference := spec.difference(Spec(dataset.observation_space, dataset.action_space)):
         raise PurerlError(f"The dataset {demos} does not fit the environment: its {difference}.")
-    return [
-        Episode(
-            each.observations,
-            each.actions,
-            bool(each.terminations[-1]),
-            (each.infos or {}).get(MASK_KEY),
+    return episodes
+
+
+def _why_unreadable(minari: Any, dataset_id: str, error: Exception) -> str:
+    """By the folders, as Minari's own list fails on, or leaves out, a damaged dataset."""
+    root = minari.storage.get_dataset_path("")
+    known = [data.parent.relative_to(root).as_posix() for data in root.glob("**/*-v*/data")]
+    if (root / dataset_id / "data").exists():
+        return (
+            f"Minari cannot read the dataset {dataset_id} in {root} ({first_line(error)}). "
+            "If it is damaged, record or download it again."
         )
-        for each in dataset.iterate_episodes()
-    ]
+    hint = "Make one with purerl record, or use minari download."
+    return (
+        f"There is no local Minari dataset {dataset_id}. "
+        f"{suggestion(dataset_id, known) if known else hint}"
+    )
 
 
 def require_free_name(dataset_id: str) -> None:
