@@ -1,5 +1,6 @@
 """The user's own `nn.Module`, behind the same calls as the built-in ones."""
 
+import contextlib
 import functools
 import warnings
 from typing import Any
@@ -93,8 +94,7 @@ class UserModule(nn.Module):
     def _on_copies(self, scaled: Any, *action: Tensor, module: Any = None) -> Tensor:
         """The module may write into its input, which is the rollout's. Compiling drops the copy."""
         given = nest(self.space, map(torch.clone, scaled)), *map(torch.clone, action)
-        # Once it has seen a few calls, TorchScript's optimiser hides operations from torch.func.
-        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+        with _unoptimized_scripts():
             return (self.module if module is None else module)(*given)  # type: ignore[no-any-return]
 
     def _with_weights(self, trained: Weights, frozen: Weights, given: Any = None) -> Tensor:
@@ -138,6 +138,13 @@ class UserModule(nn.Module):
                 f"{self.name} keeps random numbers outside its tensors, where they would neither "
                 "follow the run's seed nor be saved. Keep them in a parameter or a buffer."
             )
+
+
+def _unoptimized_scripts() -> contextlib.AbstractContextManager[None]:
+    """Once it has seen a few calls, TorchScript's optimiser hides operations from torch.func."""
+    if torch.compiler.is_dynamo_compiling():
+        return contextlib.nullcontext()
+    return torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
 
 
 class _Parent(nn.ModuleList):

@@ -176,3 +176,13 @@ def test_initial_weights_from_numpy_and_random_follow_the_seed(train):
     first, same, other = drawn(0, 1), drawn(0, 2), drawn(1, 1)
     assert first == same
     assert first[0] != other[0] and first[1] != other[1]
+
+
+def test_a_users_module_passes_through_torch_compile(train):
+    policy = purerl.load(train(PPO, Cue, net={"encoder": modules.Overwriting}, total_steps=1).dir)
+
+    def value(seen):
+        return policy.agent.value(policy.state, (seen,), None, {})
+
+    compiled = torch.compile(value, fullgraph=True, backend="eager")
+    assert torch.equal(compiled(torch.ones(2, 3)), value(torch.ones(2, 3)))
