@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+LONGEST_LIST = 300  # Characters.
+
 
 class PurerlError(Exception):
     """A mistake in a setting, a file or an environment. The message names the cause and the fix."""
@@ -15,7 +17,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
     if nearest := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean {nearest[0]}?"
-    return f"Choose from: {', '.join(names)}."
+    if len(listed := ", ".join(names)) > LONGEST_LIST:
+        return f"The nearest are: {', '.join(difflib.get_close_matches(name, names, cutoff=0))}."
+    return f"Choose from: {listed}."
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

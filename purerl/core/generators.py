@@ -5,12 +5,14 @@ about 15 microseconds, and happens only when the owner changes.
 """
 
 import contextlib
+import pickle
 import random
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 
 class GlobalGenerators:
@@ -25,14 +27,14 @@ class GlobalGenerators:
             last._python, last._numpy, last._torch = _read()
             self._take_over()
         else:  # A swap drops NumPy's spare normal number, and draws must not depend on swaps.
-            np.random.set_bit_generator(np.random.get_bit_generator())
+            set_bit_generator(get_bit_generator())
 
     def seed(self, seed: int) -> None:
         """Activate, with streams that no other seed shares."""
         self.activate()
         words = np.random.SeedSequence(seed, spawn_key=(0,)).generate_state(3).tolist()
         random.seed(words[0])
-        np.random.set_bit_generator(np.random.MT19937(words[1]))
+        set_bit_generator(np.random.MT19937(words[1]))
         if torch := sys.modules.get("torch"):  # An environment's worker may never import it.
             torch.default_generator.manual_seed(words[2])
 
@@ -49,14 +51,14 @@ class GlobalGenerators:
         self.seed(0)
         version, words, spare = state["python"]
         random.setstate((version, tuple(words.tolist()), spare))
-        np.random.get_bit_generator().state = state["numpy"]
+        get_bit_generator().state = state["numpy"]
         if state["torch"] is not None and (torch := sys.modules.get("torch")):
             torch.set_rng_state(torch.from_numpy(state["torch"]))
 
     def _take_over(self) -> None:
         GlobalGenerators._owner = self
         random.setstate(self._python)
-        np.random.set_bit_generator(self._numpy)
+        set_bit_generator(self._numpy)
         if self._torch is not None:
             sys.modules["torch"].set_rng_state(self._torch)
 
@@ -84,9 +86,15 @@ def seeded(seed: int) -> Iterator[None]:
         give_back()
 
 
+def position() -> Any:
+    """A value that changes with any draw."""
+    python, numpy, torch = _read()
+    return python, pickle.dumps(numpy.state), None if torch is None else torch.numpy().tobytes()
+
+
 def _read() -> tuple[Any, Any, Any]:
     torch = sys.modules.get("torch")
-    return random.getstate(), np.random.get_bit_generator(), torch and torch.get_rng_state()
+    return random.getstate(), get_bit_generator(), torch and torch.get_rng_state()
 
 
 GlobalGenerators._owner = GlobalGenerators()

@@ -80,7 +80,7 @@ class Spec:
                 f"An action mask has {flat.size} flags, but {self.action_space} has "
                 f"{self.choices} choices. Give one flag per choice, true where it is allowed."
             )
-        return flat
+        return require_flags(flat)
 
     def split_actions(self, parts: Sequence[Array]) -> list[Any]:
         """One action per row, as an environment takes it. None shares memory with `parts`."""
@@ -122,6 +122,16 @@ class Spec:
             spaces.from_data(data["action_space"]),
             data["mask_source"],
         )
+
+
+def require_flags(mask: Array) -> Array:
+    """Refuse a mask that is meant to be added to logits: as flags, it would say the opposite."""
+    if mask.itemsize > 1 and not mask.min() >= 0:
+        raise PurerlError(
+            f"An action mask holds {mask.min()}. Give one flag per choice, true where it is "
+            "allowed. For a mask that is added to logits, that is `mask == 0`."
+        )
+    return mask
 
 
 def stored_dtype(field: Leaf) -> np.dtype[Any]:

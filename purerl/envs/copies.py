@@ -1,21 +1,18 @@
 """Copies of a Gymnasium environment, stepped one after another in this process."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
-from gymnasium.wrappers import TimeLimit
 
-from purerl.core.errors import PurerlError
 from purerl.core.spec import Spec
+from purerl.envs.adapters import Adapter
+from purerl.envs.layers import is_wholly_stock
+from purerl.envs.rewards import reward_wrappers
+from purerl.envs.saving import has_state_dict, load_layers, save_layers
 from purerl.envs.source import Board, Outcomes, Source, copy_seeds, read_mask
 
 LONGEST_REPLAY = 100_000
-OLD_GYM = (
-    "This environment follows the old Gym API. Gymnasium's `reset(seed=...)` returns "
-    "(observation, info), and its `step` returns (observation, reward, terminated, truncated, "
-    "info). Subclass gymnasium.Env and return those, or convert it with the shimmy package."
-)
 
 
 class Copies(Source):
@@ -30,12 +27,19 @@ class Copies(Source):
         board: Board,
         outcomes: Outcomes,
         first: int = 0,
+        *,
+        seed: int = 0,
+        borrowed: bool = False,
     ) -> None:
         super().__init__(spec, board, outcomes)
-        self.envs, self.first = list(envs), first
+        self.envs, self.first, self.borrowed = list(envs), first, borrowed
+        stock, tapped = all(map(is_wholly_stock, envs)), any(map(reward_wrappers, envs))
+        self._adapters = [Adapter(env) for env in envs] if tapped or not stock else []
+        self._played: Sequence[Any] = self._adapters or self.envs
+        self._prepare(self._own_seeds(seed)[0], stock=stock, tapped=tapped)
         self._masked = spec.masked
         inner = self.envs[0].unwrapped
-        self._has_state = hasattr(inner, "state_dict") and hasattr(inner, "load_state_dict")
+        self._has_state = has_state_dict(inner)
         self._replayable = type(inner).__module__.startswith("gymnasium.")
         self._origins: list[Any] = [None] * len(envs)
         self._first_ticks = [0] * len(envs)
@@ -43,7 +47,9 @@ class Copies(Source):
         self._log_from = 0
 
     def reset(self, seed: int) -> None:
-        for slot, own in enumerate(copy_seeds(seed, self.first + len(self.envs))[self.first :]):
+        seeds = self._own_seeds(seed)
+        self._activate(seeds[0])
+        for slot, own in enumerate(seeds):
             self._begin(slot, own)
 
     def step(self, t: int) -> None:
@@ -53,19 +59,16 @@ class Copies(Source):
         if self._replayable:
             self._remember(actions)
         board.start.fill(False)
-        for slot, env in enumerate(self.envs):
-            try:
-                observation, reward, terminated, truncated, info = env.step(actions[slot])
-            except ValueError as error:
-                if "(expected 5, got 4)" in str(error):
-                    raise PurerlError(OLD_GYM) from None
-                raise
+        if self._generators:
+            self._generators.activate()
+        for slot, env in enumerate(self._played):
+            observation, reward, terminated, truncated, info = env.step(actions[slot])
             index = t, slot
             write_next(index, observation)
             outcomes.reward[index] = reward
             if masked:
                 board.mask[slot] = outcomes.next_mask[index] = read_mask(
-                    self.spec, env, observation, info
+                    self.spec, self.envs[slot], observation, info
                 )
             if terminated or truncated:
                 outcomes.terminated[index], outcomes.truncated[index] = terminated, truncated
@@ -73,32 +76,39 @@ class Copies(Source):
                 self._begin(slot, None)
             else:
                 write(slot, observation)
+        if self.task_reward is not None:
+            self.task_reward[t] = [each.task_reward for each in self._adapters]
 
     def state_dict(self) -> list[Any]:
         return [self._state_of(slot) for slot in range(len(self.envs))]
 
     def restore(self, state: list[Any]) -> bool:
-        if any(own is None for own in state):
+        if any(own is None or ("actions" in own) == self._has_state for own in state):
             return False
+        self._activate()
         if self._has_state:
             for env, own in zip(self.envs, state, strict=True):
-                _load_layers(env, own)
-            return True
-        longest = max(len(own["actions"]) for own in state)
-        padded = [[None] * (longest - len(own["actions"])) + own["actions"] for own in state]
-        self._log, self._log_from = [list(tick) for tick in zip(*padded, strict=True)], 0
-        self._origins = [own["origin"] for own in state]
-        self._first_ticks = [longest - len(own["actions"]) for own in state]
-        return all(
-            self.shows(slot, _replay(self.envs[slot], **own)) for slot, own in enumerate(state)
-        )
+                env.reset(seed=0)
+                env.unwrapped.np_random.bit_generator.state = own["generator"]
+        elif not self._replay(state):
+            return False
+        # A list, so that no copy loses its statistics for another's sake.
+        loaded = [load_layers(env, own) for env, own in zip(self.envs, state, strict=True)]
+        return all(loaded)
 
     def render(self) -> Any:
+        self._activate()
         return self.envs[0].render()
 
     def close(self) -> None:
-        for env in self.envs:
+        self._activate()
+        for adapter in self._adapters:
+            adapter.release()
+        for env in () if self.borrowed else self.envs:
             env.close()
+
+    def _own_seeds(self, seed: int) -> list[int]:
+        return copy_seeds(seed, self.first + len(self.envs))[self.first :]
 
     def _begin(self, slot: int, seed: int | None) -> None:
         env = self.envs[slot]
@@ -107,7 +117,8 @@ class Copies(Source):
                 env.unwrapped.np_random.bit_generator.state if seed is None else seed
             )
             self._first_ticks[slot] = self._log_from + len(self._log)
-        observation, info = env.reset() if seed is None else env.reset(seed=seed)
+        reset = self._played[slot].reset
+        observation, info = reset() if seed is None else reset(seed=seed)
         self.write_observation(slot, observation)
         self.board.start[slot] = True
         if self.spec.masked:
@@ -121,19 +132,25 @@ class Copies(Source):
             self._log_from += max(0, unneeded)
 
     def _state_of(self, slot: int) -> Any:
+        env = self.envs[slot]
         if self._has_state:
-            generator = self.envs[slot].unwrapped.np_random.bit_generator.state
-            return {
-                "layers": [_layer_state(layer) for layer in _layers(self.envs[slot])],
-                "generator": generator,
-            }
+            return {"generator": env.unwrapped.np_random.bit_generator.state} | save_layers(env)
         since = self._first_ticks[slot] - self._log_from
         if not self._replayable or since < 0:
             return None
-        return {
-            "origin": self._origins[slot],
-            "actions": [tick[slot] for tick in self._log[since:]],
-        }
+        actions = [tick[slot] for tick in self._log[since:]]
+        return {"origin": self._origins[slot], "actions": actions} | save_layers(env)
+
+    def _replay(self, state: list[Any]) -> bool:
+        longest = max(len(own["actions"]) for own in state)
+        padded = [[None] * (longest - len(own["actions"])) + own["actions"] for own in state]
+        self._log, self._log_from = [list(tick) for tick in zip(*padded, strict=True)], 0
+        self._origins = [own["origin"] for own in state]
+        self._first_ticks = [longest - len(own["actions"]) for own in state]
+        return all(
+            self.shows(slot, _replay(self.envs[slot], own["origin"], own["actions"]))
+            for slot, own in enumerate(state)
+        )
 
 
 def _replay(env: gymnasium.Env[Any, Any], origin: Any, actions: list[Any]) -> Any:
@@ -146,25 +163,3 @@ def _replay(env: gymnasium.Env[Any, Any], origin: Any, actions: list[Any]) -> An
     for action in actions:
         observation, *_ = env.step(action)
     return observation
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    yield env
-    if isinstance(env, gymnasium.Wrapper):
-        yield from _layers(env.env)
-
-
-def _layer_state(layer: Any) -> Any:
-    if isinstance(layer, TimeLimit):
-        return layer._elapsed_steps
-    return layer.state_dict() if hasattr(layer, "state_dict") else None
-
-
-def _load_layers(env: gymnasium.Env[Any, Any], state: dict[str, Any]) -> None:
-    env.reset(seed=0)
-    env.unwrapped.np_random.bit_generator.state = state["generator"]
-    for layer, own in zip(_layers(env), state["layers"], strict=True):
-        if isinstance(layer, TimeLimit):
-            layer._elapsed_steps = own
-        elif hasattr(layer, "load_state_dict"):
-            layer.load_state_dict(own)

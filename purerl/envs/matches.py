@@ -12,6 +12,7 @@ import numpy as np
 
 from purerl.core.spec import Spec
 from purerl.envs.games import Game, Sight, Turn
+from purerl.envs.saving import load_layers, save_layers
 from purerl.envs.source import Board, Outcomes, Source, copy_seeds, read_mask, writer
 
 
@@ -56,7 +57,15 @@ class Match:
     moved: set[Any] = field(default_factory=set)
     """The agents that have a transition open."""
     owed: dict[Any, float] = field(default_factory=dict)
+    task_owed: dict[Any, float] = field(default_factory=dict)
     returns: dict[Any, float] = field(default_factory=dict)
+    """The task's own."""
+    appeared: set[Any] = field(default_factory=set)
+
+    def mean_return(self, team: Sequence[Any]) -> float:
+        """Over those of its possible agents that have taken part."""
+        agents = [agent for agent in team if agent in self.appeared]
+        return sum(self.returns.get(agent, 0.0) for agent in agents) / max(1, len(agents))
 
 
 class Matches(Source):
@@ -68,20 +77,29 @@ class Matches(Source):
         spec: Spec,
         board: Board,
         outcomes: Outcomes,
+        *,
+        seed: int,
+        borrowed: bool,
     ) -> None:
         super().__init__(spec, board, outcomes)
         self.matches, self.seatings, self.rival = [Match(game) for game in games], seatings, rival
         self._results: list[Result] = []
         self._write_theirs = rival and writer(rival.spec, rival.board.observation)
         self._row: int | None = None
+        self.borrowed = borrowed
+        self._prepare(
+            seed, stock=all(game.is_stock for game in games), tapped=any(g.tap for g in games)
+        )
 
     def reset(self, seed: int) -> None:
+        self._activate(seed)
         self._row, self._results = None, []
         for copy, own in enumerate(copy_seeds(seed, len(self.matches))):
             self._begin(copy, own, played=seed % 2)
         self._play(range(len(self.matches)), None)
 
     def step(self, t: int) -> None:
+        self._activate()
         self._row = t
         self.outcomes.valid[t] = False
         self._play(range(len(self.matches)), self.spec.split_actions(self.board.action))
@@ -94,11 +112,15 @@ class Matches(Source):
         """PettingZoo's own games can be played again. No other is ever sent old moves."""
         if not type(self.matches[0].game.env.unwrapped).__module__.startswith("pettingzoo."):
             return None
-        return [{"seed": m.seed, "played": m.played, "moves": m.moves} for m in self.matches]
+        return [
+            {"seed": m.seed, "played": m.played, "moves": m.moves} | save_layers(m.game.env)
+            for m in self.matches
+        ]
 
     def restore(self, state: Any) -> bool:
         if state is None:
             return False
+        self._activate()
         shown = [array.copy() for array in self.board.observation]
         self._row = None
         for copy, own in enumerate(state):
@@ -106,17 +128,22 @@ class Matches(Source):
             for actions in own["moves"]:
                 self._move(copy, actions)
         acting = self.board.acting
-        return all(
+        loaded = [load_layers(m.game.env, own) for m, own in zip(self.matches, state, strict=True)]
+        return all(loaded) and all(
             np.array_equal(a[acting], b[acting])
             for a, b in zip(shown, self.board.observation, strict=True)
         )
 
     def render(self) -> Any:
+        self._activate()
         return self.matches[0].game.env.render()
 
     def close(self) -> None:
+        self._activate()
         for match in self.matches:
-            match.game.env.close()
+            match.game.release()
+            if not self.borrowed:
+                match.game.env.close()
 
     def _play(self, copies: Sequence[int], ours: list[Any] | None) -> None:
         """Make our moves, and then the opponents' until every copy waits for one of ours."""
@@ -170,26 +197,30 @@ class Matches(Source):
         match.moved.update(actions)
         self._take(copy, match.game.step(actions))
         if not match.to_move:
-            ours, theirs = (
-                sum(match.returns.get(a, 0.0) for a in team) / max(1, len(team))
-                for team in match.seating
-            )
+            ours, theirs = map(match.mean_return, match.seating)
             self._results.append(Result(copy, str(match.seating.ours[0]), ours, theirs))
             self._begin(copy, copy_seeds(match.seed, 1)[0], match.played + 1)
 
     def _take(self, copy: int, turn: Turn) -> None:
         match, board = self.matches[copy], self.board
         match.to_move = turn.to_move
-        for agent, reward in turn.rewards.items():
-            match.owed[agent] = match.owed.get(agent, 0.0) + float(reward)
-            match.returns[agent] = match.returns.get(agent, 0.0) + float(reward)
+        match.appeared.update(turn.to_move, turn.finished)
+        for totals, rewards in (
+            (match.owed, turn.rewards),
+            (match.task_owed, turn.task_rewards),
+            (match.returns, turn.task_rewards),
+        ):
+            for agent, reward in rewards.items():
+                totals[agent] = totals.get(agent, 0.0) + reward
         for slot, agent in enumerate(match.seating.ours, copy * len(match.seating.ours)):
             board.acting[slot] = agent in turn.to_move
             sight = turn.finished.get(agent) or turn.to_move.get(agent)
             if sight is None:
                 continue
             if agent in match.moved:
-                self._complete(slot, sight, match.owed.pop(agent, 0.0))
+                self._complete(
+                    slot, sight, match.owed.pop(agent, 0.0), match.task_owed.pop(agent, 0.0)
+                )
             if agent in turn.finished:
                 match.moved.discard(agent)
                 continue
@@ -198,13 +229,18 @@ class Matches(Source):
             if self.spec.masked:
                 board.mask[slot] = read_mask(self.spec, None, sight.observation, sight.info)
 
-    def _complete(self, slot: int, sight: Sight, reward: float) -> None:
+    def _complete(self, slot: int, sight: Sight, reward: float, task_reward: float) -> None:
         if self._row is None:
             return
         outcomes, index = self.outcomes, (self._row, slot)
         outcomes.valid[index], outcomes.reward[index] = True, reward
         outcomes.terminated[index], outcomes.truncated[index] = sight.terminated, sight.truncated
-        if sight.observation is not None:
+        if self.task_reward is not None:
+            self.task_reward[index] = task_reward
+        if sight.observation is None:  # The last that it saw is nearer than what the row held.
+            for after, now in zip(outcomes.next_observation, self.board.observation, strict=True):
+                after[index] = now[slot]
+        else:
             self.write_next_observation(index, sight.observation)
             if self.spec.masked:
                 outcomes.next_mask[index] = read_mask(

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from purerl.core.errors import PurerlError
+from purerl.core.generators import GlobalGenerators
 from purerl.core.spaces import Array
 from purerl.core.spec import MASK_KEY, Spec
 
@@ -73,6 +74,14 @@ class Source(abc.ABC):
         self.write_next_observation = writer(spec, outcomes.next_observation)
         self.final_infos: list[dict[str, float]] = []
         """The numbers in `info` at each episode's end, for the trainer to take."""
+        self.task_reward: Array | None = None
+        """Like `outcomes.reward`, from beneath the wrappers. `None` if none can change it."""
+        self._generators: GlobalGenerators | None = None
+
+    @property
+    def score(self) -> Any:
+        """`[time, slot]`: the rewards that count towards a return."""
+        return self.outcomes.reward if self.task_reward is None else self.task_reward
 
     @abc.abstractmethod
     def reset(self, seed: int) -> None:
@@ -96,6 +105,26 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None: ...
 
+    def save_generators(self) -> Any:
+        return self._generators and self._generators.state_dict()
+
+    def load_generators(self, state: Any) -> None:
+        if self._generators and isinstance(state, dict):
+            self._generators.load_state_dict(state)
+
+    def _prepare(self, seed: int, *, stock: bool, tapped: bool) -> None:
+        """Only a user's code draws from the global generators, so only that pays for its own."""
+        self.task_reward = np.zeros_like(self.outcomes.reward) if tapped else None
+        self._generators = None if stock else GlobalGenerators()
+        self._activate(seed)
+
+    def _activate(self, seed: int | None = None) -> None:
+        """Call this before the environments run."""
+        if self._generators and seed is None:
+            self._generators.activate()
+        elif self._generators and seed is not None:
+            self._generators.seed(seed)
+
     def note_ending(self, info: Mapping[str, Any]) -> None:
         if found := {
             str(k): float(v) for k, v in info.items() if isinstance(v, numbers.Real | np.bool_)
@@ -116,7 +145,8 @@ def read_mask(spec: Spec, env: Any, observation: Any, info: Mapping[str, Any]) -
         case "observation":
             mask = observation[MASK_KEY]
         case "method":
-            mask = env.get_wrapper_attr("action_masks")()
+            mask = env.get_wrapper_attr("action_masks")
+            mask = mask() if callable(mask) else mask
         case _:
             mask = info.get(MASK_KEY)
     return np.ones(spec.choices, bool) if mask is None else spec.flatten_mask(mask)
@@ -134,7 +164,8 @@ def require_legal_actions(spec: Spec, mask: Array, acting: Array, env_steps: int
     if stuck.any():
         raise PurerlError(
             f"Environment {stuck.argmax()} allows no action at step {env_steps}: its action mask "
-            "forbids every choice of a branch. Allow at least one until the episode ends."
+            "forbids every choice of a branch. Allow at least one, with 1 or true, until the "
+            "episode ends."
         )
 
 

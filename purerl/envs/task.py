@@ -2,42 +2,30 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
-import gymnasium
-import numpy as np
-from gymnasium.spaces import Dict
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from purerl.core.errors import PurerlError
+from purerl.core.generators import seeded
 from purerl.core.names import name_of
-from purerl.core.spec import MASK_KEY, MaskSource, Spec
 from purerl.envs.classic import TWINS
 from purerl.envs.config import Env
-from purerl.envs.copies import OLD_GYM, Copies
-from purerl.envs.games import as_game, is_game, two_teams
-from purerl.envs.making import is_instance, make
-from purerl.envs.matches import Matches, Rival, Seating
-from purerl.envs.source import Board, Outcomes, Source
+from purerl.envs.copies import Copies
+from purerl.envs.games import as_game
+from purerl.envs.history import wrapper_with_history
+from purerl.envs.layers import is_game, is_wholly_stock, layers, time_limit
+from purerl.envs.making import DREW, is_instance, is_registered, make
+from purerl.envs.matches import Matches, Rival
+from purerl.envs.source import Board, Outcomes, Source, copy_seeds
+from purerl.envs.teams import find_teams
 from purerl.envs.tensor import AsGymnasium, TensorEnv
-from purerl.envs.vector import Vector, method_masks
+from purerl.envs.vector import Vector
 from purerl.envs.workers import Workers
 
-SOLE_TEAM = "all"
-
-
-class Team(NamedTuple):
-    """The agents that one policy learns to play."""
-
-    spec: Spec
-    seatings: tuple[Seating, ...] = ()
-    rival: str | None = None
-    """In self-play, the team whose snapshots it meets: itself, if the game is symmetric."""
-
-    @property
-    def seats(self) -> int:
-        return len(self.seatings[0].ours) if self.seatings else 1
+LONGEST_EPISODE = 100_000
+"""Where evaluation cuts an episode, if neither the user nor the environment says otherwise."""
 
 
 class Task:
@@ -47,37 +35,59 @@ class Task:
         *,
         self_play: bool = False,
         teams: Mapping[str, Sequence[str]] | None = None,
+        evaluates: bool = True,
     ) -> None:
+        """Unless it `evaluates`, no attempt is made to run more copies than training needs."""
         self.config, self.borrowed = config, is_instance(config.id)
+        """Whether there is just one environment, which is the user's and so is left open."""
+        self.exclusive = self.borrowed
+        """Whether evaluation can have an environment only once training has closed its own."""
         self.kind: Literal["single", "vector", "game"] = "single"
         self.copies = 1 if self.borrowed else config.num_envs
-        env = make(config)
-        with contextlib.ExitStack() as stack:
-            if not self.borrowed and hasattr(env, "close"):
-                stack.callback(env.close)
+        find_teams_of = functools.partial(find_teams, config, self_play, teams)
+        with seeded(0), contextlib.ExitStack() as stack:
+            env = make(config, 0)
+            stack.callback(self._close, env)
+            self.teams = find_teams_of(env)
             if is_game(env):
-                self.kind, self.teams = "game", self._game_teams(env, self_play, teams)
-            elif self_play:
-                raise PurerlError(
-                    f"Self-play needs a PettingZoo game, and {name_of(config.id)} has one agent."
-                )
+                self.kind = "game"
             elif isinstance(env, VectorEnv):
                 self.kind, self.copies = "vector", env.num_envs
-                self.teams = {SOLE_TEAM: Team(self._vector_spec(env))}
-            else:
-                self.teams = {SOLE_TEAM: Team(self._single_spec(env))}
-        if config.workers and (self.kind != "single" or self.borrowed):
+            self.time_limit = time_limit(env)
+            """0 if the environment declares none."""
+            self._wrapper_with_history = wrapper_with_history(env)
+            self._is_stock = (
+                is_registered(config.id) and is_wholly_stock(env) and not vars(env)[DREW]
+            )
+            self.tensor_env = self._choose_tensor_env(env)
+            is_alone = self.copies == 1 or self.kind == "vector"
+            if evaluates and is_alone and not (self.borrowed or self._is_stock or self.tensor_env):
+                self._try_a_second(env, find_teams_of)
+        if config.workers and (self.kind != "single" or is_instance(config.id)):
             raise PurerlError(
                 "env.workers serves Gymnasium environments given by id, class or factory. Set "
                 "it to 0."
             )
         self.metadata: Mapping[str, Any] = getattr(env, "metadata", {})
+        self.copies_differ = not self.tensor_env and vars(env)[DREW]
+        """Whether each copy draws something of its own as it is built, such as a layout."""
         module = type(env.unwrapped).__module__
-        self.is_light = not self.borrowed and module.startswith(
+        self.is_light = not (self.exclusive or self.copies_differ) and module.startswith(
             ("gymnasium.", "pettingzoo.classic.", "purerl.")
         )
         """Whether making more copies than training uses is known to be harmless."""
-        self.tensor_env = self._choose_tensor_env(env)
+
+    def require_reproducible_observations(self) -> None:
+        if name := self._wrapper_with_history:
+            raise PurerlError(
+                f"The wrapper {name} makes observations depend on earlier episodes. Evaluation, "
+                "`load` and the export would lack its statistics, and so show the policy other "
+                "inputs. Remove it, and set normalize.observations=true."
+            )
+
+    def max_steps(self, setting: int | None) -> int:
+        """Where evaluation cuts an episode. An environment that keeps its time limit ends first."""
+        return setting or max(LONGEST_EPISODE, 2 * self.time_limit)
 
     def shapes(self) -> Any:
         """All that a compiled program depends on, as plain data."""
@@ -92,26 +102,58 @@ class Task:
         ]
 
     def open(
-        self, team: str, board: Board, outcomes: Outcomes, rival: Rival | None = None, **extra: Any
+        self,
+        team: str,
+        board: Board,
+        outcomes: Outcomes,
+        rival: Rival | None = None,
+        *,
+        run_seed: int = 0,
+        **extra: Any,
     ) -> Source:
-        """As many copies as the board has room for. `extra` is more arguments for each."""
-        own, build = self.teams[team], functools.partial(make, self.config, **extra)
+        """As many copies as the board has room for. `extra` is more arguments for each.
+
+        A run's seed always builds the same copies, for training and for evaluation.
+        """
+        own = self.teams[team]
         copies = range(len(board.start) // own.seats)
-        if self.kind == "game":
-            return Matches(
-                [as_game(build()) for _ in copies], own.seatings, rival, own.spec, board, outcomes
-            )
+        seeds: Sequence[int | None] = copy_seeds(run_seed, len(copies))
+        if self._is_stock or self.tensor_env:  # The one in the kernel was built from 0.
+            seeds = [None if self._is_stock else 0] * len(copies)
+        config = self.config
+
+        def build(copy: int) -> Any:
+            return make(config, seeds[copy], **extra)
+
+        common: dict[str, Any] = {"seed": run_seed, "borrowed": self.borrowed}
         if self.kind == "vector":
-            return Vector(build(), own.spec, board, outcomes, borrowed=self.borrowed)
+            return Vector(build(0), own.spec, board, outcomes, **common)
         if self.config.workers and len(copies) > 1:
-            return Workers(build, self.config.workers, own.spec, board, outcomes)
-        envs = [build() for _ in copies]
+            return Workers(build, self.config.workers, own.spec, board, outcomes, run_seed)
+        envs = [build(copy) for copy in copies]
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise PurerlError(
                 f"{name_of(self.config.id)} returns the same environment each time. Make a new "
-                "one in it."
+                "one in it, or set env.num_envs=1."
             )
-        return Copies(envs, own.spec, board, outcomes)
+        if self.kind == "game":
+            games = [as_game(env) for env in envs]
+            return Matches(games, own.seatings, rival, own.spec, board, outcomes, **common)
+        return Copies(envs, own.spec, board, outcomes, **common)
+
+    def _close(self, env: Any) -> None:
+        if not self.borrowed and hasattr(env, "close"):
+            env.close()
+
+    def _try_a_second(self, first: Any, find_teams_of: Callable[[Any], Any]) -> None:
+        try:
+            second = make(self.config, 0)
+            self.exclusive = self.borrowed = bool(_bare_ids(first) & _bare_ids(second))
+            with contextlib.ExitStack() as stack:
+                stack.callback(self._close, second)
+                find_teams_of(second)  # Some connect only as they reset.
+        except Exception:  # The first was made in just this way, so it is what stands in the way.
+            self.exclusive = True
 
     def _choose_tensor_env(self, env: Any) -> TensorEnv | None:
         config = self.config
@@ -134,81 +176,8 @@ class Task:
             )
         return None
 
-    def _spec(self, spaces: tuple[Any, Any], info: Mapping[str, Any], has_method: bool) -> Spec:
-        source: MaskSource | None = "method" if has_method else "info" if MASK_KEY in info else None
-        if isinstance(spaces[0], Dict) and MASK_KEY in spaces[0].spaces:
-            source = "observation"
-        return Spec(*spaces, source if self.config.use_masks else None)
 
-    def _single_spec(self, env: Any) -> Spec:
-        if not isinstance(env, gymnasium.Env):
-            if hasattr(env, "step"):
-                raise PurerlError(OLD_GYM)
-            raise PurerlError(
-                f"{name_of(self.config.id)} gave a {type(env).__name__}, not an environment."
-            )
-        try:
-            first = env.reset(seed=0)
-        except TypeError as error:
-            if "unexpected keyword argument" in str(error) and "reset" in str(error):
-                raise PurerlError(OLD_GYM) from None
-            raise
-        if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
-            raise PurerlError(OLD_GYM)
-        spec = self._spec(
-            (env.observation_space, env.action_space),
-            first[1],
-            env.has_wrapper_attr("action_masks"),
-        )
-        _require_declared_shapes(spec, first[0])
-        return spec
-
-    def _vector_spec(self, env: VectorEnv) -> Spec:
-        _, info = env.reset(seed=0)
-        return self._spec(
-            (env.single_observation_space, env.single_action_space),
-            info,
-            method_masks(env) is not None,
-        )
-
-    def _game_teams(
-        self, env: Any, self_play: bool, given: Mapping[str, Sequence[str]] | None
-    ) -> dict[str, Team]:
-        infos = [sight.info for sight in as_game(env).reset(0).to_move.values()]
-        info = {key: value for each in infos for key, value in each.items()}
-        agents = list(env.possible_agents)
-        specs = {
-            a: self._spec((env.observation_space(a), env.action_space(a)), info, False)
-            for a in agents
-        }
-        sides = two_teams(agents, given) if self_play else {SOLE_TEAM: agents}
-        for first, *others in sides.values():
-            for other in others:
-                if difference := specs[first].difference(specs[other]):
-                    raise PurerlError(
-                        f"{first} and {other} would share a policy, but {other}'s {difference}. "
-                        "Put them in different teams, with +self_play=default."
-                    )
-        if not self_play:
-            return {SOLE_TEAM: Team(specs[agents[0]], (Seating(agents, ()),))}
-        (name, ours), (other, theirs) = sides.items()
-        one, two = Seating(ours, theirs), Seating(theirs, ours)
-        if len(ours) == len(theirs) and not specs[ours[0]].difference(specs[theirs[0]]):
-            return {SOLE_TEAM: Team(specs[ours[0]], (one, two), SOLE_TEAM)}
-        return {
-            name: Team(specs[ours[0]], (one,), other),
-            other: Team(specs[theirs[0]], (two,), name),
-        }
-
-
-def _require_declared_shapes(spec: Spec, observation: Any) -> None:
-    for field in spec.fields:
-        try:
-            shape: Any = np.shape(field.pick(observation))
-        except (KeyError, IndexError, TypeError):
-            shape = "none: it is missing"
-        if shape != field.shape:
-            raise PurerlError(
-                f"The observation space gives {field.name('observation')} the shape {field.shape}, "
-                f"but after reset its shape is {shape}. Make the two agree."
-            )
+def _bare_ids(env: Any) -> set[int]:
+    bare = layers(env)[-1]
+    copies = bare.envs if isinstance(bare, SyncVectorEnv) else []
+    return {id(bare), *(id(each.unwrapped) for each in copies)}

@@ -10,6 +10,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from purerl.core.spec import require_flags
+
 
 class TensorEnv(ABC):
     """N copies of an environment, as pure functions of a state.
@@ -87,7 +89,9 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
     def _info(self) -> dict[str, Any]:
         mask = self.tensor_env.mask(self._state)
         # int8 is what Gymnasium's `Space.sample(mask=...)` takes.
-        return {} if mask is None else {"action_mask": mask[0].numpy().astype(np.int8)}
+        return (
+            {} if mask is None else {"action_mask": require_flags(mask[0].numpy()).astype(np.int8)}
+        )
 
 
 def _map_parts(
@@ -105,6 +109,9 @@ def _to_batch(space: gymnasium.Space[Any], value: Any) -> Tensor:
 
 
 def _from_batch(space: gymnasium.Space[Any], batch: Tensor) -> Any:
+    given = batch[0].numpy(force=True)
     # `astype` copies, so the caller cannot change the state through an observation.
-    value = batch[0].numpy(force=True).astype(space.dtype)
+    value = given.astype(space.dtype)
+    if value.dtype.kind != "f" and (value != given).any():
+        return given.copy()  # The cast would hide that it does not fit its space.
     return value[()] if isinstance(space, spaces.Discrete) else value

@@ -1,34 +1,53 @@
 """A user's own Gymnasium vector environment, in any autoreset mode."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.wrappers import TransformObservation
+from gymnasium.vector import AutoresetMode, VectorEnv
 
+from purerl.core.errors import PurerlError
 from purerl.core.spaces import Array, nest
 from purerl.core.spec import MASK_KEY, Spec
+from purerl.envs.adapters import VectorAdapter
+from purerl.envs.fit import FitCheck
+from purerl.envs.layers import layers
+from purerl.envs.saving import has_state_dict, load_layers, save_layers
 from purerl.envs.source import Board, Outcomes, Source, copy_seeds, read_mask
+
+FINAL_KEYS = ("final_obs", "final_observation")
+SAME_STEP_NEEDS = (
+    "One that resets in the step that ends an episode must set metadata['autoreset_mode'] to "
+    "AutoresetMode.SAME_STEP, and give the episode's last observation as info['final_obs']."
+)
 
 
 class Vector(Source):
     def __init__(
-        self, env: VectorEnv, spec: Spec, board: Board, outcomes: Outcomes, *, borrowed: bool
+        self,
+        env: VectorEnv,
+        spec: Spec,
+        board: Board,
+        outcomes: Outcomes,
+        *,
+        seed: int,
+        borrowed: bool,
     ) -> None:
         super().__init__(spec, board, outcomes)
-        self.env, self.borrowed = env, borrowed
-        self.mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self.env, self.borrowed, self._adapter = env, borrowed, VectorAdapter(env)
+        # Gymnasium's own classes have shared their metadata with other instances.
+        mode = env.metadata.get("autoreset_mode")
+        if type(env).__module__.startswith("gymnasium.vector."):
+            mode = getattr(env, "autoreset_mode", mode)
+        self.mode = None if mode is None else AutoresetMode(mode)
+        """With none declared, it is taken to be the next-step mode for as long as it behaves so."""
         self._resetting = np.zeros(env.num_envs, bool)
-        inner = env.unwrapped
-        if self.mode is AutoresetMode.SAME_STEP and isinstance(inner, SyncVectorEnv):
-            # It resets before it copies the final observation, which an environment may then
-            # overwrite.
-            inner.envs = [TransformObservation(each, copy.deepcopy, None) for each in inner.envs]
+        self._final_fit = FitCheck(spec.observation_space)
+        self._prepare(seed, stock=self._adapter.is_stock, tapped=self._adapter.tap is not None)
 
     def reset(self, seed: int) -> None:
-        observation, info = self.env.reset(seed=copy_seeds(seed, 1)[0])
+        self._activate(seed)
+        observation, info = self._adapter.reset(seed=copy_seeds(seed, 1)[0])
         self._resetting[:] = False
         self._show(slice(None), observation, info)
         self.board.start[:] = True
@@ -39,7 +58,8 @@ class Vector(Source):
             array.astype(part.space.dtype)
             for part, array in zip(self.spec.parts, board.action, strict=True)
         )
-        observation, reward, terminated, truncated, info = self.env.step(
+        self._activate()
+        observation, reward, terminated, truncated, info = self._adapter.step(
             nest(self.spec.action_space, parts)
         )
         self._show(slice(None), observation, info)
@@ -49,39 +69,55 @@ class Vector(Source):
             terminated,
             truncated,
         )
+        if self.task_reward is not None:
+            self.task_reward[t] = self._adapter.task_reward
         if self.spec.masked:
             outcomes.next_mask[t] = board.mask
         ended = outcomes.terminated[t] | outcomes.truncated[t]
+        if self.mode is None and (self._resetting & (ended | (self.score[t] != 0))).any():
+            raise PurerlError(
+                "This vector environment declares no autoreset mode, and does not spend the step "
+                f"after an episode's end on the reset, as is Gymnasium's default. {SAME_STEP_NEEDS}"
+            )
         for slot in np.flatnonzero(ended).tolist():
             self._finish(t, slot, info)
 
-        if self.mode is AutoresetMode.NEXT_STEP:
+        if self.mode in (None, AutoresetMode.NEXT_STEP):
             outcomes.valid[t], board.start[:] = ~self._resetting, self._resetting
             self._resetting = ended
             board.acting[:] = ~ended  # Its next action is ignored.
             return
         board.start[:] = ended
         if self.mode is AutoresetMode.DISABLED and ended.any():
-            observation, info = self.env.reset(options={"reset_mask": ended.copy()})
+            observation, info = self._adapter.reset(options={"reset_mask": ended.copy()})
             self._show(ended, observation, info)
 
     def state_dict(self) -> Any:
-        if not hasattr(self.env, "state_dict"):
+        if not has_state_dict(bare := self.env.unwrapped):
             return None
-        return {"env": self.env.state_dict(), "resetting": self._resetting}
+        generator = bare.np_random.bit_generator.state if bare._np_random else None
+        return {"resetting": self._resetting, "generator": generator} | save_layers(self.env)
 
     def restore(self, state: Any) -> bool:
-        if state is not None:
-            self.env.reset(seed=0)
-            self.env.load_state_dict(state["env"])  # type: ignore[attr-defined]
-            self._resetting = state["resetting"]
-        return state is not None
+        if state is None:
+            return False
+        self._activate()
+        self._adapter.reset(seed=0)
+        self._resetting = state["resetting"]
+        if state.get("generator"):
+            self.env.unwrapped.np_random.bit_generator.state = state["generator"]
+        if "env" in state:  # Version 0.3 saved the outermost layer only.
+            state = {"layers": [state["env"], *(None for _ in layers(self.env)[1:])]}
+        return load_layers(self.env, state)
 
     def render(self) -> Any:
+        self._activate()
         frames = self.env.render()
         return frames and frames[0]
 
     def close(self) -> None:
+        self._activate()
+        self._adapter.release()
         if not self.borrowed:
             self.env.close()
 
@@ -92,15 +128,15 @@ class Vector(Source):
         if self.spec.masked:
             self.board.mask[slots] = self._masks(observation, info)[slots]
 
-    def _masks(self, observation: Any, info: Mapping[str, Any]) -> Array:
+    def _masks(self, observation: Any, info: Any) -> Array:
         if self.spec.mask_source == "method":
             rows = method_masks(self.env)
         else:
-            rows = (observation if self.spec.mask_source == "observation" else info).get(MASK_KEY)
+            rows = masks_in(observation if self.spec.mask_source == "observation" else info)
         if rows is None:
             return np.ones(self.board.mask.shape, bool)
         if isinstance(rows, tuple) and self.spec.mask_source == "observation":
-            return np.hstack(rows)
+            rows = np.hstack(rows)
         everything = np.ones(self.spec.choices, bool)
         return np.stack(
             [everything if row is None else self.spec.flatten_mask(row) for row in rows]
@@ -108,8 +144,15 @@ class Vector(Source):
 
     def _finish(self, t: int, slot: int, info: Mapping[str, Any]) -> None:
         own = _info_of(info, slot)
+        final = next((own[key] for key in FINAL_KEYS if own.get(key) is not None), None)
+        if self.mode is None and final is not None:
+            self.mode = AutoresetMode.SAME_STEP
         if self.mode is AutoresetMode.SAME_STEP:
-            final, own = own["final_obs"], own.get("final_info", own)
+            if final is None:
+                raise PurerlError(f"This vector environment gives no final_obs. {SAME_STEP_NEEDS}")
+            own = own.get("final_info", own) or {}
+            if not self._adapter.is_stock:
+                self._final_fit.require(final)
             self.write_next_observation((t, slot), final)
             if self.spec.masked:
                 known = (
@@ -123,8 +166,9 @@ class Vector(Source):
 
 def method_masks(env: Any) -> Any:
     """Each copy's `action_masks()`, or `None` if there is no such method."""
-    if hasattr(env, "action_masks"):
-        return env.action_masks()
+    for layer in layers(env):
+        if (masks := getattr(layer, "action_masks", None)) is not None:
+            return masks() if callable(masks) else masks
     if hasattr(env.unwrapped, "call") and all(
         env.unwrapped.call("has_wrapper_attr", "action_masks")
     ):
@@ -132,12 +176,22 @@ def method_masks(env: Any) -> Any:
     return None
 
 
-def _info_of(info: Mapping[str, Any], slot: int) -> dict[str, Any]:
+def masks_in(batch: Any) -> Any:
+    """Each copy's mask from observations or infos, or `None`. Infos may come as a list."""
+    if isinstance(batch, Mapping):
+        return batch.get(MASK_KEY)
+    rows = [(info or {}).get(MASK_KEY) for info in batch]
+    return rows if any(row is not None for row in rows) else None
+
+
+def _info_of(info: Any, slot: int) -> dict[str, Any]:
     """One copy's part of a vector environment's info, in which `_key` tells who has `key`."""
+    if not isinstance(info, Mapping):
+        return info[slot] or {}
     return {
         key: _info_of(value, slot) if isinstance(value, Mapping) else value[slot]
         for key, value in info.items()
-        if not key.startswith("_")
-        and (isinstance(value, Mapping) or np.ndim(value))
+        if not str(key).startswith("_")
+        and (isinstance(value, Mapping | list) or np.ndim(value))
         and (f"_{key}" not in info or info[f"_{key}"][slot])
     }

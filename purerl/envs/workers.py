@@ -32,19 +32,28 @@ class Workers(Source):
     """Workers are fresh interpreters that import no torch, and end when their pipe closes."""
 
     def __init__(
-        self, make: Callable[[], Any], workers: int, spec: Spec, board: Board, outcomes: Outcomes
+        self,
+        make: Callable[[int], Any],
+        workers: int,
+        spec: Spec,
+        board: Board,
+        outcomes: Outcomes,
+        seed: int,
     ) -> None:
+        """`make` takes the number of a copy."""
         super().__init__(spec, board, outcomes)
         slots = len(board.start)
         self._pipes: list[Connection] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         with tempfile.NamedTemporaryFile(prefix="purerl-") as file:
-            self._shared_board, self._shared_row = _shared_arrays(file.name, "w+", spec, slots)
+            self._shared_board, self._shared_row, self._shared_score = _shared_arrays(
+                file.name, "w+", spec, slots
+            )
             for share in np.array_split(np.arange(slots), min(workers, slots)):
                 self._start(
-                    (make, spec, file.name, slots, slice(int(share[0]), int(share[-1]) + 1))
+                    (make, seed, spec, file.name, slots, slice(int(share[0]), int(share[-1]) + 1))
                 )
-            self._answers()
+            self._prepare(seed, stock=True, tapped=any(self._answers()))
         self._board_pairs = _pairs(board, self._shared_board)
         self._outcome_pairs = _pairs(outcomes, self._shared_row)
 
@@ -60,6 +69,8 @@ class Workers(Source):
         self._read_board()
         for own, shared in self._outcome_pairs:
             own[t] = shared[0]
+        if self.task_reward is not None:
+            self.task_reward[t] = self._shared_score
 
     def state_dict(self) -> list[Any]:
         return self._ask("state_dict", None)
@@ -68,6 +79,13 @@ class Workers(Source):
         for own, shared in self._board_pairs:
             shared[:] = own
         return len(state) == len(self._pipes) and all(self._ask("restore", state))
+
+    def save_generators(self) -> list[Any]:
+        return self._ask("save_generators", None)
+
+    def load_generators(self, state: Any) -> None:
+        if isinstance(state, list):
+            self._ask("load_generators", state)
 
     def render(self) -> Any:
         return self._ask("render", None)[0]
@@ -125,8 +143,9 @@ def _pairs(own: Any, shared: Any) -> list[tuple[Any, Any]]:
     return list(zip(optree.tree_leaves(own), optree.tree_leaves(shared), strict=True))
 
 
-def _shared_arrays(path: str, mode: Any, spec: Spec, slots: int) -> tuple[Board, Outcomes]:
-    template: Any = Board.empty(spec, slots), Outcomes.empty(spec, 1, slots)
+def _shared_arrays(path: str, mode: Any, spec: Spec, slots: int) -> tuple[Board, Outcomes, Any]:
+    row = Outcomes.empty(spec, 1, slots)
+    template: Any = Board.empty(spec, slots), row, row.reward[0]
     arrays, structure = optree.tree_flatten(template)
     offsets = np.cumsum([0, *(-(-array.nbytes // 64) * 64 for array in arrays)]).tolist()
     memory = np.memmap(path, np.uint8, mode, shape=offsets[-1])
@@ -141,15 +160,19 @@ def _shared_arrays(path: str, mode: Any, spec: Spec, slots: int) -> tuple[Board,
 
 def _serve(pipe: Connection) -> None:
     sys.path[:] = pipe.recv()
-    make, spec, path, slots, share = unpack(pipe.recv_bytes())
-    board, row = _shared_arrays(path, "r+", spec, slots)
+    make, seed, spec, path, slots, share = unpack(pipe.recv_bytes())
+    board, row, score = _shared_arrays(path, "r+", spec, slots)
     own_board: Any = optree.tree_map(lambda array: array[share], board)  # type: ignore[arg-type]
     own_row: Any = optree.tree_map(lambda array: array[:, share], row)  # type: ignore[arg-type]
-    envs = [make() for _ in range(share.start, share.stop)]
-    with contextlib.closing(Copies(envs, spec, own_board, own_row, share.start)) as copies:
-        pipe.send((None, []))
+    envs = [make(copy) for copy in range(share.start, share.stop)]
+    with contextlib.closing(
+        Copies(envs, spec, own_board, own_row, share.start, seed=seed)
+    ) as copies:
+        pipe.send((copies.task_reward is not None, []))
         while (request := pipe.recv()) is not None:
-            pipe.send((getattr(copies, request[0])(*request[1]), copies.final_infos))
+            result = getattr(copies, request[0])(*request[1])
+            score[share] = copies.score[0]
+            pipe.send((result, copies.final_infos))
             copies.final_infos.clear()
 
 

@@ -13,7 +13,7 @@ from purerl.core.errors import PurerlError
 from purerl.runs.export import export_policy
 from purerl.runs.folder import RunFolder
 from purerl.training.plan import Plan
-from purerl.training.probing import environment_faults, gymnasium_findings
+from purerl.training.probing import ENDLESS_STEPS, environment_faults, gymnasium_findings
 from purerl.training.progress import Display
 from purerl.training.run import continue_run, start_run
 from purerl.training.sizes import gigabytes, usable_memory
@@ -25,6 +25,7 @@ def check(experiment: Experiment) -> None:
     """Print each finding. Raises `PurerlError` if any is a fault."""
     plan = Plan(experiment)
     plan.require_usable_origin()
+    plan.task.require_reproducible_observations()
     print(
         f"ok       memory: about {gigabytes(plan.sizes.total)} needed, of "
         f"{gigabytes(usable_memory(experiment.device))}"
@@ -57,7 +58,11 @@ def _rehearse(plan: Plan, folder: Path) -> None:
             "run_dir": str(folder),
             "max_seconds": TRAIN_SECONDS,
             "eval": experiment.eval.model_copy(
-                update={"episodes": min(1, experiment.eval.episodes), "every": 2**62}
+                update={
+                    "episodes": min(1, experiment.eval.episodes),
+                    "every": 2**62,
+                    "max_steps": experiment.eval.max_steps or ENDLESS_STEPS,
+                }
             ),
             "wandb": experiment.wandb.model_copy(update={"mode": "disabled"}),
         }

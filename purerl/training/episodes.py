@@ -1,4 +1,4 @@
-"""Reading a finished rollout on the host: its episodes, and anything in it that is not a number."""
+"""Reading a finished rollout on the host: its episodes, and any value that cannot be right."""
 
 import math
 from collections import deque
@@ -9,32 +9,39 @@ import numpy as np
 from purerl.core.errors import PurerlError
 from purerl.core.spec import Spec
 from purerl.core.state import Batch
+from purerl.envs.fit import require_categories
 
 RECENT_EPISODES = 100
 
 
 class Episodes:
-    """The raw returns and lengths of training episodes."""
+    """The task's own returns and lengths of training episodes."""
 
     def __init__(self, slots: int) -> None:
-        self.open = np.zeros((2, slots))
-        """The return and length so far of each slot's episode."""
+        self.open = np.zeros((3, slots))
+        """The return, length and wrapped return so far of each slot's episode."""
         self.sums: dict[str, float] = {}
         self.counts: dict[str, int] = {}
         self.recent: deque[float] = deque(maxlen=RECENT_EPISODES)
         self.recent_return: float | None = None
 
-    def add(self, rollout: Batch, final_infos: list[dict[str, float]]) -> None:
+    def add(
+        self, rollout: Batch, final_infos: list[dict[str, float]], task_reward: Any = None
+    ) -> None:
         data: Any = rollout
-        running = np.array([data.reward * data.valid, data.valid], np.float64).cumsum(1)
+        wrapped = data.reward * data.valid
+        own = wrapped if task_reward is None else task_reward * data.valid
+        running = np.array([own, data.valid, wrapped], np.float64).cumsum(1)
         ticks, slots = ((data.terminated | data.truncated) & data.valid).nonzero()
-        for slot, (reward, steps) in zip(
+        for slot, (reward, steps, paid) in zip(
             slots.tolist(), running[:, ticks, slots].T.tolist(), strict=True
         ):
             self.recent.append(float(self.open[0, slot]) + reward)
             self._count("episode/return", self.recent[-1])
             self._count("episode/length", float(self.open[1, slot]) + steps)
-            self.open[0, slot], self.open[1, slot] = -reward, -steps
+            if task_reward is not None:
+                self._count("episode/wrapped_return", float(self.open[2, slot]) + paid)
+            self.open[:, slot] = -reward, -steps, -paid
         self.open += running[:, -1]
         if len(slots):
             self.recent_return = sum(self.recent) / len(self.recent)
@@ -48,6 +55,8 @@ class Episodes:
         """Means over the episodes that ended since the last call."""
         metrics = {name: total / self.counts[name] for name, total in self.sums.items()}
         metrics["episode/count"] = self.counts.get("episode/return", 0)
+        if metrics.get("episode/wrapped_return") == metrics.get("episode/return"):
+            metrics.pop("episode/wrapped_return", None)
         self.sums, self.counts = {}, {}
         return metrics
 
@@ -56,12 +65,21 @@ class Episodes:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.open, self.sums, self.counts = saved["open"], saved["sums"], saved["counts"]
+        if len(self.open) == 2:  # Version 0.3 kept one return.
+            self.open = self.open[[0, 1, 0]]
         self.recent.extend(saved["recent"])
         self.recent_return = saved["recent_return"]
 
     def _count(self, name: str, value: float) -> None:
         self.sums[name] = self.sums.get(name, 0.0) + value
         self.counts[name] = self.counts.get(name, 0) + 1
+
+
+def require_known_categories(spec: Spec, rollout: Batch) -> None:
+    data: Any = rollout
+    for field, now, after in zip(spec.fields, data.observation, data.next_observation, strict=True):
+        if field.choices:
+            require_categories(field, np.concatenate([now[data.valid], after[data.valid]]))
 
 
 def require_finite(spec: Spec, rollout: Batch, env_steps: int) -> None:

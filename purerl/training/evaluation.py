@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -96,7 +97,8 @@ def play_episodes(
     episodes: int,
     *,
     seed: int,
-    max_steps: int,
+    max_steps: int | None,
+    run_seed: int = 0,
     deterministic: bool = True,
     opponent: Policy | None = None,
     watch: Watcher | None = None,
@@ -105,21 +107,32 @@ def play_episodes(
 ) -> Evaluation:
     """Copies play in rounds, one episode each. Taking episodes as they end would favour short ones.
 
-    `None` for a policy is a random player. A watcher sees one copy at a time.
+    `None` for a policy is a random player. A watcher sees one copy at a time. The copies are
+    built from `run_seed`, as training's were, and their episodes come from `seed`.
     """
     generator = random_stream(seed, "evaluation")
     most = 1 if watch else MOST_COPIES if task.is_light else task.copies
     copies = (
         task.copies if task.kind == "vector" else math.ceil(episodes / math.ceil(episodes / most))
     )
+    if task.copies_differ and task.kind != "vector":  # Leave out none that there is an episode for.
+        copies = min(episodes, most)
     evaluation, first_seed = Evaluation(), int(generator.integers(2**31))
     with open_with_players(
-        task, team, copies, policy, opponent, deterministic, generator, **env_arguments
+        task,
+        team,
+        copies,
+        policy,
+        opponent,
+        deterministic,
+        generator,
+        run_seed=run_seed,
+        **env_arguments,
     ) as (source, player):
         for played in range(0, episodes, copies):
             source.reset(first_seed + played)
             live = np.arange(copies) < episodes - played
-            _play_round(source, player, live, max_steps, watch, on_tick, evaluation)
+            _play_round(source, player, live, task.max_steps(max_steps), watch, on_tick, evaluation)
     return evaluation
 
 
@@ -168,15 +181,17 @@ def _play_round(
         source.final_infos.clear()
         if watch:
             watch(source, before, live.repeat(seats))
-        returns += live * (outcomes.reward * outcomes.valid).reshape(-1, seats).mean(1)
         if isinstance(source, Matches):
             for result in source.take_results():
                 if live[result.copy]:
                     live[result.copy], returns[result.copy] = False, result.ours
                     evaluation.results += [(result.seat, result.sign)] if source.rival else []
         else:
+            returns += live * source.score[0] * outcomes.valid[0]
             live &= ~(outcomes.terminated[0] | outcomes.truncated[0])
         if not live.any():
             break
+    if isinstance(source, Matches):
+        returns[live] = [m.mean_return(m.seating.ours) for m in compress(source.matches, live)]
     evaluation.returns += returns[:wanted].tolist()
     evaluation.cut_off += int(live.sum())

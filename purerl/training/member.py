@@ -1,5 +1,6 @@
 """One run inside a population: its environments, random streams and counters."""
 
+import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ from purerl.core.noise import random_stream
 from purerl.core.spec import Spec
 from purerl.core.state import State
 from purerl.core.trees import tree_index, tree_leaves
+from purerl.envs.making import is_instance
 from purerl.envs.matches import Matches
 from purerl.envs.source import Source, require_legal_actions
 from purerl.runs.checkpoints import Checkpoints, fill_from, policy_part, to_arrays
 from purerl.runs.policy import Policy
-from purerl.training.episodes import Episodes, require_finite
+from purerl.training.episodes import Episodes, require_finite, require_known_categories
 from purerl.training.evaluation import Evaluation, play_episodes
 from purerl.training.learner import Learner
 from purerl.training.lockstep import assign
@@ -36,6 +38,8 @@ class Member:
         """The team that is learning."""
         self.episodes = {team: Episodes(learner.slots) for team, learner in learners.items()}
         self.source: Source | None = None
+        self._set_aside: dict[str, Any] | None = None
+        """The open episodes, while an evaluation has had the only environment there can be."""
         play = experiment.self_play
         self.sides = (
             {
@@ -60,10 +64,13 @@ class Member:
 
     @property
     def evaluates_in_mid_run(self) -> bool:
-        """An environment that the user lent is in the middle of training's episodes."""
-        return not self.plan.task.borrowed
+        """Not if the only environment there can be is in the middle of training's episodes."""
+        return not self.plan.task.exclusive
 
     def evaluate(self, team: str, policy: Policy, on_tick: Callable[[], None]) -> Evaluation:
+        if self.plan.task.exclusive and self.source:
+            self._set_aside = copy.deepcopy(self._open_episodes())
+            self.close()
         settings = self.experiment.eval
         return play_episodes(
             self.plan.task,
@@ -71,12 +78,14 @@ class Member:
             policy,
             settings.episodes,
             seed=self.experiment.seed,
+            run_seed=self.experiment.seed,
             max_steps=settings.max_steps,
             deterministic=settings.deterministic,
             on_tick=on_tick,
         )
 
     def begin(self) -> None:
+        self.plan.task.require_reproducible_observations()
         for team, learner in self.learners.items():
             assign(self.state(team), self.plan.first_state(team))
             learner.set_numbers(self.seat, self.numbers(team))
@@ -84,6 +93,8 @@ class Member:
         self._restart_episodes()
 
     def before_rollout(self) -> None:
+        if self._set_aside:
+            self._reopen(self._set_aside)
         if play := self.experiment.self_play:
             teams = list(self.learners)
             due = teams[self.env_steps // play.team_change % len(teams)]
@@ -105,12 +116,15 @@ class Member:
         spec = learner.agent.spec
         rollout: Any = learner.collector.rollouts[self.seat]
         require_finite(spec, rollout, self.env_steps)
+        require_known_categories(spec, rollout)
         if source is None and rollout.mask is not None:
             for t, mask in enumerate(rollout.mask):
                 require_legal_actions(
                     spec, mask, rollout.valid[t], self.env_steps + t * learner.slots
                 )
-        self.episodes[self.team].add(rollout, source.final_infos if source else [])
+        self.episodes[self.team].add(
+            rollout, source.final_infos if source else [], source and source.task_reward
+        )
         steps = int(np.count_nonzero(rollout.valid))
         self.env_steps += steps
         self.team_steps[self.team] += steps
@@ -171,9 +185,7 @@ class Member:
             "streams": {
                 purpose: each.bit_generator.state for purpose, each in self.streams.items()
             },
-            "source": self.source.state_dict()
-            if self.source and not self.plan.task.borrowed
-            else None,
+            **(self._set_aside or self._open_episodes()),
         }
 
     def restore(self, saved: dict[str, Any], path: Path, checkpoints: Checkpoints) -> bool:
@@ -197,18 +209,29 @@ class Member:
             if self.sides:
                 self.sides[team].load_state_dict(own["self_play"])
         self.learners[self.team].collector.board.download()
-        self._open()
-        if self.source is None or (
-            saved["source"] is not None and self.source.restore(saved["source"])
-        ):
-            return True
-        self._restart_episodes()
-        return False
+        return self._reopen(saved)
 
     def close(self) -> None:
         source, self.source = self.source, None
         if source:
             source.close()
+
+    def _open_episodes(self) -> dict[str, Any]:
+        if self.source is None or is_instance(self.experiment.env.id):
+            return {"source": None}
+        return {"source": self.source.state_dict(), "generators": self.source.save_generators()}
+
+    def _reopen(self, saved: dict[str, Any]) -> bool:
+        """Returns whether the open episodes came back."""
+        self._set_aside = None
+        self._open()
+        if self.source is None:
+            return True
+        if saved["source"] is not None and self.source.restore(saved["source"]):
+            self.source.load_generators(saved.get("generators"))
+            return True
+        self._restart_episodes()
+        return False
 
     def _buffers(self, team: str) -> Any:
         learner = self.learners[team]
@@ -232,6 +255,7 @@ class Member:
                 collector.board.members[self.seat],
                 collector.outcomes.members[self.seat],
                 rival,
+                run_seed=self.experiment.seed,
             )
 
     def _restart_episodes(self) -> None:

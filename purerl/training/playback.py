@@ -65,6 +65,7 @@ class Playback:
             self.policy,
             episodes,
             seed=self.seed,
+            run_seed=self.experiment.seed,
             max_steps=self.experiment.eval.max_steps,
             deterministic=self.deterministic,
             opponent=self.opponent,
@@ -122,11 +123,12 @@ class Recorder:
         self._open: dict[int, list[Any]] = {}
 
     def watch(self, source: Source, board: Board, live: Array) -> None:
+        outcomes = source.outcomes._replace(reward=source.score)
         for slot in np.flatnonzero(live & source.outcomes.valid[0]).tolist():
             if board.start[slot]:
                 self._steps.append([])
                 self._open[slot] = self._steps[-1]
-            outcome = tree_map(lambda array, slot=slot: array[0, slot].copy(), source.outcomes)
+            outcome = tree_map(lambda array, slot=slot: array[0, slot].copy(), outcomes)
             self._open[slot].append((tree_index(board, slot), outcome))
 
     def episodes(self) -> list[tuple[Episode, Array]]:

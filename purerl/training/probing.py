@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium.utils.env_checker import check_env
 
+from purerl.core.generators import seeded
 from purerl.core.noise import random_stream
 from purerl.core.spec import Spec
 from purerl.core.trees import tree_leaves
@@ -20,12 +21,15 @@ from purerl.training.evaluation import open_with_players
 
 PROBE_SECONDS = 5.0
 PROBE_STEPS = 2_000
+ENDLESS_STEPS = 10_000
 COMPARED_STEPS = 50
 
 
 def gymnasium_findings(task: Task) -> list[str]:
+    env = make(task.config, 0)
     with (
-        contextlib.closing(make(task.config)) as env,
+        seeded(0),
+        contextlib.nullcontext() if task.borrowed else contextlib.closing(env),
         warnings.catch_warnings(record=True, action="always") as caught,
     ):
         errors = []
@@ -62,9 +66,11 @@ def _random_ticks(task: Task, team: str, seed: int) -> Iterator[Source]:
             source.step(0)
 
 
-def environment_faults(task: Task, team: str, max_steps: int) -> list[str]:
+def environment_faults(task: Task, team: str, max_steps: int | None) -> list[str]:
+    will_end = max_steps is None and task.time_limit > 0
+    max_steps = max_steps or ENDLESS_STEPS
     faults: dict[str, str] = {}
-    deadline, ended, step = time.monotonic() + PROBE_SECONDS, False, 0
+    deadline, ended, step = time.monotonic() + PROBE_SECONDS, will_end, 0
     with contextlib.closing(_random_ticks(task, team, 1)) as ticks:  # type: ignore[type-var]
         for step, source in enumerate(ticks):
             outcomes, valid = source.outcomes, source.outcomes.valid[0]
@@ -83,7 +89,7 @@ def environment_faults(task: Task, team: str, max_steps: int) -> list[str]:
     if not ended and step >= max_steps:
         faults["endless"] = (
             f"No episode ended in {step:,} steps. Truncate episodes, for example with the "
-            "TimeLimit wrapper."
+            "TimeLimit wrapper. If they do end later, raise eval.max_steps."
         )
     elif not ended:
         print(

@@ -149,7 +149,7 @@ class Collector:
         state, age = world
         reset_noise, step_noise = noise[:, : env.reset_noise], noise[:, env.reset_noise :]
         state, reward, terminated = env.step(state, nest(env.action_space, parts), step_noise)
-        age = age + 1
+        reward, terminated, age = reward.flatten(), terminated.flatten(), age + 1
         truncated = (
             age >= env.max_episode_steps if env.max_episode_steps else torch.zeros_like(terminated)
         )
