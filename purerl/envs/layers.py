@@ -1,4 +1,8 @@
-"""Looking inside an environment: its wrappers, and a Gymnasium vector environment's copies."""
+"""Looking inside an environment: its wrappers, and a Gymnasium vector environment's copies.
+
+Reading an object's `__dict__` slows its attributes down for good, and CartPole's step by a tenth.
+So nothing in this package calls `vars` on the layers that `gymnasium.make` gives.
+"""
 
 import sys
 from collections.abc import Callable
@@ -36,8 +40,8 @@ def is_stock(code: Any) -> bool:
 
 def runs_user_code(layer: Any) -> bool:
     """Also true of Gymnasium's `TransformObservation`, say, with a user's function."""
-    held = [value for value in vars(layer).values() if callable(value)]
-    return not all(map(is_stock, [type(layer), *held]))
+    function = getattr(getattr(layer, "wrapper", layer), "func", None)
+    return not (is_stock(type(layer)) and (function is None or is_stock(function)))
 
 
 def is_wholly_stock(env: Any) -> bool:

@@ -71,8 +71,8 @@ def make(config: Env, seed: int | None = None, /, **extra: Any) -> Any:
             env = find("purerl.envs.tensor:AsGymnasium")(env)
         for wrapper, own in zip(wrappers, wrapper_arguments, strict=True):
             env = _call(wrapper, (env,), own)
-        if seed is not None:
-            getattr(env, "__dict__", {})[DREW] = position() != before
+        if seed is not None and hasattr(env, "step"):
+            setattr(env, DREW, position() != before)
     return env
 
 
@@ -97,7 +97,7 @@ def _builder(identity: Any) -> Callable[[dict[str, Any]], Any]:
 
     def build(arguments: dict[str, Any]) -> Any:
         env = _make_registered(name, _with_declared_tuples(creator, arguments))
-        vars(env)[REGISTERED] = True
+        setattr(env, REGISTERED, True)
         return env
 
     return build

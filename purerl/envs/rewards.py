@@ -103,7 +103,7 @@ def reward_wrappers(env: Any) -> list[Any]:
     return [
         wrapper
         for wrapper in _added_wrappers(env)
-        if "env" in vars(wrapper)
+        if hasattr(wrapper, "env")
         and (
             not is_stock(type(wrapper) if is_game(wrapper) else type(wrapper).step)
             or any("Reward" in base.__name__ for base in type(wrapper).__mro__)
@@ -116,7 +116,7 @@ def _added_wrappers(env: Any) -> list[Any]:
     *wrappers, bare = layers(env)
     spec = gymnasium.registry.get(getattr(getattr(bare, "spec", None), "id", ""))
     for depth, wrapper in enumerate(wrappers):
-        if REGISTERED in vars(wrapper):
+        if hasattr(wrapper, REGISTERED):
             return wrappers[:depth]
         # In a factory, these show where `gymnasium.make` took over from the entry point.
         if spec and isinstance(wrapper, OrderEnforcing | PassiveEnvChecker):

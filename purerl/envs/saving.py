@@ -16,7 +16,7 @@ from gymnasium import Space
 from gymnasium.wrappers import TimeLimit
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from purerl.envs.layers import is_stock, layers
+from purerl.envs.layers import is_game, is_stock, layers
 
 STATISTICS = {"obs_rms", "return_rms", "discounted_reward", "accumulated_reward", "_prev_dones"}
 EPISODE_STATE = {
@@ -32,11 +32,18 @@ DEEPEST = 12
 
 def has_state_dict(layer: Any) -> bool:
     """Its own: PettingZoo's wrappers hand on what they lack."""
-    return all(inspect.getattr_static(layer, n, None) for n in ("state_dict", "load_state_dict"))
+    owner = type(layer) if is_game(layer) else layer
+    return hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")
 
 
 def save_layers(env: Any) -> dict[str, Any]:
-    return {"layers": [_state_of(layer) for layer in layers(env)], "fingerprint": _fingerprint(env)}
+    # A wrapper may take random actions.
+    sampler = getattr(getattr(env, "action_space", None), "_np_random", None)
+    return {
+        "layers": [_state_of(layer) for layer in layers(env)],
+        "sampler": sampler and sampler.bit_generator.state,
+        "fingerprint": _fingerprint(env),
+    }
 
 
 def load_layers(env: Any, saved: Mapping[str, Any]) -> bool:
@@ -48,6 +55,8 @@ def load_layers(env: Any, saved: Mapping[str, Any]) -> bool:
     for layer, state in zip(stack, states, strict=True):
         if state is not None:
             _load(layer, state)
+    if saved.get("sampler"):
+        env.action_space.np_random.bit_generator.state = saved["sampler"]
     if "fingerprint" in saved:
         return bool(saved["fingerprint"] == _fingerprint(env))
     # Version 0.3 saved none of these. Only playing the episode again rebuilds the second kind.
@@ -57,7 +66,8 @@ def load_layers(env: Any, saved: Mapping[str, Any]) -> bool:
 
 def _stock_state(layer: Any) -> dict[str, Any]:
     stock = type(layer).__module__.startswith("gymnasium.wrappers.")
-    return {k: v for k, v in vars(layer).items() if stock and k in STATISTICS | EPISODE_STATE}
+    names = sorted(STATISTICS | EPISODE_STATE) if stock else ()
+    return {name: getattr(layer, name) for name in names if hasattr(layer, name)}
 
 
 def _state_of(layer: Any) -> Any:
@@ -91,10 +101,12 @@ def _fingerprint(env: Any) -> str:
     held = [
         {name: value for name, value in vars(each).items() if name not in NOT_STATE}
         for each in wrappers
-        if not has_state_dict(each)
+        if not (has_state_dict(each) or type(each) is TimeLimit)
         and not (is_stock(type(each)) and type(each).__name__.startswith(ONLOOKERS))
     ]
-    pieces = _pieces([held, vars(bare).get("_np_random")], {id(each): each for each in stack}, 0)
+    pieces = _pieces(
+        [held, getattr(bare, "_np_random", None)], {id(each): each for each in stack}, 0
+    )
     return hashlib.sha256(b"|".join(pieces)).hexdigest()
 
 
@@ -117,10 +129,8 @@ def _pieces(value: Any, seen: dict[int, Any], depth: int) -> Iterator[bytes]:
 
 
 def _contents(value: Any) -> list[Any]:
-    if isinstance(value, type | types.ModuleType | logging.Logger | io.IOBase):
+    if isinstance(value, type | types.ModuleType | logging.Logger | io.IOBase | Space):
         return []
-    if isinstance(value, Space):
-        return [value._np_random]
     if isinstance(value, np.random.Generator):
         return [value.bit_generator.state]
     if isinstance(value, types.FunctionType):

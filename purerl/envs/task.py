@@ -57,7 +57,7 @@ class Task:
             """0 if the environment declares none."""
             self._wrapper_with_history = wrapper_with_history(env)
             self._is_stock = (
-                is_registered(config.id) and is_wholly_stock(env) and not vars(env)[DREW]
+                is_registered(config.id) and is_wholly_stock(env) and not getattr(env, DREW)
             )
             self.tensor_env = self._choose_tensor_env(env)
             is_alone = self.copies == 1 or self.kind == "vector"
@@ -69,7 +69,7 @@ class Task:
                 "it to 0."
             )
         self.metadata: Mapping[str, Any] = getattr(env, "metadata", {})
-        self.copies_differ = not self.tensor_env and vars(env)[DREW]
+        self.copies_differ = not self.tensor_env and getattr(env, DREW)
         """Whether each copy draws something of its own as it is built, such as a layout."""
         module = type(env.unwrapped).__module__
         self.is_light = not (self.exclusive or self.copies_differ) and module.startswith(

@@ -1,6 +1,5 @@
 """Scores and resuming under wrappers, and with long episodes."""
 
-
 import gymnasium
 import minari
 import numpy as np
