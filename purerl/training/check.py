@@ -12,8 +12,9 @@ from purerl.config import Experiment
 from purerl.core.errors import PurerlError
 from purerl.runs.export import export_policy
 from purerl.runs.folder import RunFolder
+from purerl.training.inheriting import with_origins_network
 from purerl.training.plan import Plan
-from purerl.training.probing import environment_faults, gymnasium_findings
+from purerl.training.probing import ENDLESS_STEPS, environment_faults, gymnasium_findings
 from purerl.training.progress import Display
 from purerl.training.run import continue_run, start_run
 from purerl.training.sizes import gigabytes, usable_memory
@@ -23,7 +24,7 @@ TRAIN_SECONDS = 2.0
 
 def check(experiment: Experiment) -> None:
     """Print each finding. Raises `PurerlError` if any is a fault."""
-    plan = Plan(experiment)
+    plan = Plan(with_origins_network(experiment))
     plan.require_fit_to_start()
     print(
         f"ok       memory: about {gigabytes(plan.sizes.total)} needed, of "
@@ -57,7 +58,11 @@ def _rehearse(plan: Plan, folder: Path) -> None:
             "run_dir": str(folder),
             "max_seconds": TRAIN_SECONDS,
             "eval": experiment.eval.model_copy(
-                update={"episodes": min(1, experiment.eval.episodes), "every": 2**62}
+                update={
+                    "episodes": min(1, experiment.eval.episodes),
+                    "every": 2**62,
+                    "max_steps": experiment.eval.max_steps or ENDLESS_STEPS,
+                }
             ),
             "wandb": experiment.wandb.model_copy(update={"mode": "disabled"}),
         }

@@ -84,6 +84,7 @@ class Plan:
 
     def require_fit_to_start(self) -> None:
         """What only a new run is refused for."""
+        self.task.require_reproducible_observations()
         if self.experiment.init_from:
             states = [self.first_state(team) for team in self.agents]
             # The run in that folder may have been trained further since.
