@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from purerl.cli.defaults import CONF, store_option
 from purerl.core.errors import PurerlError
-from purerl.runs.folder import replacing
+from purerl.core.paths import replacing
 from purerl.training.compiler.cache import cache_folder, digest
 
 

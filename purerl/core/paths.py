@@ -1,4 +1,4 @@
-"""Relative paths mean what they did when purerl was called, whatever an environment does since."""
+"""Paths that no `chdir` by an environment moves, and files that are replaced whole."""
 
 import contextlib
 import os
@@ -25,3 +25,16 @@ def pinned(folder: Path) -> Iterator[None]:
             yield
     finally:
         _pinned.pop()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. It takes the place of `path` once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

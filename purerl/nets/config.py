@@ -13,6 +13,8 @@ class Net(Settings):
     cnn: Literal["auto", "simple", "nature", "resnet", "grid"] = "auto"
     cnn_features: Size = 256
     image_layout: Literal["auto", "hwc", "chw", "flat"] = "auto"
+    images_by_shape: bool = False
+    """Take any Box of an image's shape for pixels, whatever its bounds, and never normalise it."""
     memory: Count = 0
     """Width of the LSTM; 0 for none."""
     sequence_length: Size = 16

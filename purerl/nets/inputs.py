@@ -6,24 +6,26 @@ from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor
 
 from purerl.core.actions import constant, one_hot
+from purerl.core.images import SMALLEST_GREY_IMAGE, has_pixel_range
 from purerl.core.spaces import Leaf
 from purerl.core.spec import Spec
 from purerl.core.state import Observation
 from purerl.core.statistics import Moments
 
-SMALLEST_GREY_IMAGE = 20
-
 
 class Input:
     """How one field of the observation is read."""
 
-    def __init__(self, field: Leaf, image_layout: str) -> None:
-        self.field = field
-        self.layout = layout = _layout(field, image_layout)
+    def __init__(self, field: Leaf, image_layout: str, by_shape: bool) -> None:
+        self.field, is_box = field, isinstance(field.space, Box)
+        pixels = is_box and (by_shape or has_pixel_range(field.space.low, field.space.high))
+        # A table of prices, say, has two axes too.
+        is_table = len(field.shape) == 2 and not pixels and image_layout == "auto"
+        self.layout = layout = None if is_table else _layout(field, image_layout)
         """The axes of an image (`n` is a stack of frames), or `None` for any other field."""
         self.categorical = not isinstance(field.space, Box | MultiBinary)
-        self.normalizable = isinstance(field.space, Box) and layout is None
-        self.pixel_scale = 255.0 if layout and field.space.high.max() == 255 else 1.0
+        self.normalizable = is_box and not (layout and pixels)
+        self.pixel_scale = 255.0 if layout and pixels and field.space.high.max() == 255 else 1.0
         self.float_shape: tuple[int, ...] = (
             sum(field.choices) if self.categorical else field.size,
         )
@@ -34,8 +36,8 @@ class Input:
 
 
 class Inputs:
-    def __init__(self, spec: Spec, image_layout: str) -> None:
-        self.each = tuple(Input(field, image_layout) for field in spec.fields)
+    def __init__(self, spec: Spec, image_layout: str, by_shape: bool = False) -> None:
+        self.each = tuple(Input(field, image_layout, by_shape) for field in spec.fields)
 
     def layouts(self) -> dict[str, str]:
         return {each.field.name("observation"): each.layout for each in self.each if each.layout}

@@ -42,7 +42,7 @@ class View(NamedTuple):
 class Networks:
     def __init__(self, spec: Spec, net: Net, heads: Heads, streams: int = 1) -> None:
         self.spec, self.net, self.heads, self.streams = spec, net, heads, streams
-        self.inputs = Inputs(spec, net.image_layout)
+        self.inputs = Inputs(spec, net.image_layout, net.images_by_shape)
         whole = net.actor is not None or net.critic is not None
         if whole and (net.shared or net.memory):
             raise PurerlError(

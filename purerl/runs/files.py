@@ -1,7 +1,9 @@
 """Nested plain data and arrays as one safetensors file. Nothing is pickled."""
 
 import contextlib
+import importlib
 import json
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,12 +11,11 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.numpy
-from torch import Tensor, from_numpy
 
 from purerl.core.errors import PurerlError
-from purerl.core.spaces import Array
-from purerl.runs.folder import replacing
+from purerl.core.paths import replacing
 
+Array = np.ndarray[Any, Any]  # Reports read these files, and import neither torch nor Gymnasium.
 FORMAT_VERSION = 1
 
 
@@ -81,7 +82,7 @@ def _outline(value: Any, path: str, arrays: dict[str, Array]) -> Any:
             "scalar": value.item(),
             "dtype": value.dtype.name if value.dtype.kind in "biuf" else "str",
         }
-    if isinstance(value, Tensor):
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return {"tensor": inner("tensor", value.numpy(force=True))}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         name = path if path not in arrays else f"{path}#{len(arrays)}"
@@ -118,7 +119,7 @@ def _fill(outline: Any, arrays: dict[str, Array], path: Path) -> Any:
         case {"scalar": scalar, "dtype": dtype}:
             return np.dtype(dtype).type(scalar)
         case {"tensor": array}:
-            return from_numpy(inner(array))
+            return importlib.import_module("torch").from_numpy(inner(array))
         case {"array": name}:
             if name not in arrays:
                 raise DamagedFileError(f"{path} lacks the tensor {name}.")

@@ -13,23 +13,8 @@ import filelock
 import yaml
 
 from purerl.core.errors import PurerlError
-from purerl.core.paths import absolute
-
-ADDED_SETTINGS = {"precision": "float32"}
-"""What the versions did that did not have these settings yet."""
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to. It takes the place of `path` once it is whole and on disk."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+from purerl.core.paths import absolute, replacing
+from purerl.runs.migrations import upgraded_config
 
 
 class RunFolder:
@@ -98,7 +83,7 @@ class RunFolder:
             raise PurerlError(f"{self.config_file} is not plain YAML: {error}") from None
         if not isinstance(config, dict):
             raise PurerlError(f"{self.config_file} does not hold a mapping of settings.")
-        return config | {key: ADDED_SETTINGS[key] for key in ADDED_SETTINGS.keys() - config.keys()}
+        return upgraded_config(config, self.checkpoints)
 
     def write_config(self, config: dict[str, Any]) -> None:
         with replacing(self.config_file) as partial:

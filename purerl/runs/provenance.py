@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from purerl.core.errors import PurerlError
-from purerl.runs.folder import RunFolder, replacing
+from purerl.core.paths import replacing
+from purerl.runs.folder import RunFolder
 
 FILE = "provenance.json"
 BOOKKEEPING = ("run_dir", "max_seconds", "accept_edits", "checkpoint", "log", "wandb", "env.tuples")

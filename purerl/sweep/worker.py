@@ -10,8 +10,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from purerl.core.errors import PurerlError
 from purerl.core.paths import pinned, working_folder
 from purerl.sweep.afresh import spawn
@@ -19,7 +17,7 @@ from purerl.sweep.seating import Table
 from purerl.system.allocator import keep_freed_memory
 from purerl.system.isolation import isolated
 from purerl.training.loop import Population, Seat
-from purerl.training.processes import fork, forks_can_take_gradients
+from purerl.training.processes import can_fork, fork
 from purerl.training.signals import StopRequest
 from purerl.training.watchdog import NOBODY, Pulse
 
@@ -63,8 +61,7 @@ class Worker:
         self.table = table
         self.pulse = multiprocessing.RawValue(Pulse, NOBODY)
         self.pipe, theirs = multiprocessing.Pipe(duplex=False)
-        can_fork = not torch.cuda.is_initialized() and forks_can_take_gradients()
-        start = fork if can_fork else spawn
+        start = fork if can_fork() else spawn
         self.process = start(functools.partial(_train, table, working_folder()), theirs, self.pulse)
         theirs.close()
 

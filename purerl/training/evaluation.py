@@ -102,7 +102,6 @@ def play_episodes(
     deterministic: bool = True,
     opponent: Policy | None = None,
     watch: Watcher | None = None,
-    on_tick: Callable[[], None] = lambda: None,
     **env_arguments: Any,
 ) -> Evaluation:
     """Copies play in rounds, one episode each. Taking episodes as they end would favour short ones.
@@ -132,7 +131,7 @@ def play_episodes(
         for played in range(0, episodes, copies):
             source.reset(first_seed + played)
             live = np.arange(copies) < episodes - played
-            _play_round(source, player, live, task.max_steps(max_steps), watch, on_tick, evaluation)
+            _play_round(source, player, live, task.max_steps(max_steps), watch, evaluation)
     return evaluation
 
 
@@ -166,14 +165,12 @@ def _play_round(
     live: Array,
     max_steps: int,
     watch: Watcher | None,
-    on_tick: Callable[[], None],
     evaluation: Evaluation,
 ) -> None:
     outcomes, wanted = source.outcomes, int(live.sum())
     seats = outcomes.valid.size // len(live)
     returns = np.zeros(len(live))
     for _ in range(max_steps or 100_000):
-        on_tick()
         player.act()
         before = tree_map(np.copy, source.board) if watch else source.board
         outcomes.clear()

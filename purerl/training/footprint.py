@@ -52,7 +52,7 @@ class Footprint:
     def _add(self, spec: Spec, slots: int) -> None:
         experiment = self.experiment
         algo, net, cloning = experiment.algo, experiment.net, experiment.cloning
-        heads, inputs = algo.heads(spec), Inputs(spec, net.image_layout)
+        heads, inputs = algo.heads(spec), Inputs(spec, net.image_layout, net.images_by_shape)
         hidden = heads.hidden if net.hidden is None else net.hidden
         actions = spec.continuous + spec.choices
         logits = spec.continuous + len(spec.branches) * max(spec.branches, default=0)  # Padded.

@@ -1,7 +1,6 @@
 """One run inside a population: its environments, random streams and counters."""
 
 import copy
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +66,7 @@ class Member:
         """Not if the only environment there can be is in the middle of training's episodes."""
         return not self.plan.task.exclusive
 
-    def evaluate(self, team: str, policy: Policy, on_tick: Callable[[], None]) -> Evaluation:
+    def evaluate(self, team: str, policy: Policy) -> Evaluation:
         if self.plan.task.exclusive and self.source:
             self._set_aside = copy.deepcopy(self._open_episodes())
             self.close()
@@ -81,11 +80,9 @@ class Member:
             run_seed=self.experiment.seed,
             max_steps=settings.max_steps,
             deterministic=settings.deterministic,
-            on_tick=on_tick,
         )
 
     def begin(self) -> None:
-        self.plan.task.require_reproducible_observations()
         for team, learner in self.learners.items():
             assign(self.state(team), self.plan.first_state(team))
             learner.set_numbers(self.seat, self.numbers(team))

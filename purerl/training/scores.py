@@ -64,10 +64,7 @@ class Scores:
         member.require_finite_weights()
         if self._best_is_stale:
             self._score_best_again(member)
-        results = {
-            team: member.evaluate(team, member.policy(team), lambda: None)
-            for team in member.learners
-        }
+        results = {team: member.evaluate(team, member.policy(team)) for team in member.learners}
         self.latest = score = self._score(member.env_steps, results)
         if self.best is None or score.mean >= self.best.mean:
             self._keep(member.policies_as_data(), score)
@@ -86,9 +83,7 @@ class Scores:
         for team, agent in member.plan.agents.items():
             state = tree_map(lambda leaf: leaf.clone(), policy_part(member.state(team)))
             fill_from(state, saved["teams"][team]["state"], self.checkpoints.best)
-            results[team] = member.evaluate(
-                team, Policy(agent, state, saved["numbers"]), lambda: None
-            )
+            results[team] = member.evaluate(team, Policy(agent, state, saved["numbers"]))
         self._keep(saved, self._score(saved["env_steps"], results))
 
     def _score(self, env_steps: int, results: dict[str, Evaluation]) -> Score:

@@ -1,3 +1,4 @@
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -112,3 +113,37 @@ def test_a_component_with_equal_bounds_is_constant(train, algo):
     policy = purerl.load(train(algo, env, net=SMALL_NET, total_steps=24).dir)
     assert policy.act(np.zeros(2), deterministic=False)[0][1] == 3
     assert is_finite(policy.params)
+
+
+class Prices(gymnasium.Env):
+    """Pays for telling whether the newest price is above 5,000."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, shape=(30, 20)):
+        self.observation_space = box(*shape, low=-np.inf, high=np.inf)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.up = self.np_random.integers(2)
+        self.window = 5_000 + self.np_random.normal(size=self.observation_space.shape)
+        self.window[-1] += 20 * self.up - 10
+        return self.window.astype(np.float32), {}
+
+    def step(self, action):
+        return self.window.astype(np.float32), float(action == self.up), True, False, {}
+
+
+@pytest.mark.parametrize("shape", [(30, 20), (4, 4, 2)])
+def test_values_with_an_images_shape_but_not_its_bounds_are_normalised(train, shape):
+    env = {"id": Prices, "kwargs": {"shape": shape}}
+    settings = {"normalize": {"observations": True}, "eval": {"episodes": 50, "every": 10**6}}
+    assert train({"rollout_steps": 32}, env, total_steps=4_096, **settings).score > 0.95
+
+
+def test_a_released_run_that_took_a_table_for_an_image_still_opens(train):
+    settings = {"normalize": {"observations": True}, "net": {"images_by_shape": True}}
+    run = train("a2c", Prices, total_steps=40, **settings)
+    config = run.dir / "config.yaml"
+    config.write_text(config.read_text().replace("  images_by_shape: true\n", ""))
+    assert purerl.resume(run.dir, total_steps=80).summary["image_layouts"] == {"observation": "hw"}

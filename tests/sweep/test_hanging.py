@@ -11,13 +11,13 @@ from tests.tasks import Counter
 
 
 class Hanging(Counter):
-    def __init__(self, how):
+    def __init__(self, how, at=50):
         super().__init__()
-        self.how, self.steps = how, 0
+        self.how, self.at, self.steps = how, at, 0
 
     def step(self, action):
         self.steps += 1
-        if self.steps == 50 and not self.how.startswith("no"):
+        if self.steps == self.at and not self.how.startswith("no"):
             Path("hung").touch()
             # Locking a mutex twice waits for ever, through any signal.
             library = {"native": ctypes.CDLL, "frozen": ctypes.PyDLL}.get(self.how)
@@ -64,4 +64,4 @@ def test_sigterm_ends_a_sweep_with_a_hung_trial_and_saves_the_rest(how):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["python", "frozen"])
 def test_max_seconds_ends_a_sweep_with_a_hung_trial(how):
-    assert_only_it_failed(sweep(how, "max_seconds=3"), how)
+    assert_only_it_failed(sweep(how, "max_seconds=3", "+env.kwargs.at=4"), how)

@@ -15,11 +15,12 @@ import torch
 
 from purerl.core.errors import PurerlError, first_line, import_extra
 from purerl.core.names import name_of
+from purerl.core.paths import replacing
 from purerl.runs.checkpoints import Which
 from purerl.runs.export.layouts import DefaultLayout, Layout, UnityLayout
 from purerl.runs.export.opsets import OLD_OPSET, lowered
 from purerl.runs.export.verify import random_inputs, verify
-from purerl.runs.folder import RunFolder, replacing
+from purerl.runs.folder import RunFolder
 from purerl.runs.policy import load_policy
 from purerl.runs.reading import read_experiment
 

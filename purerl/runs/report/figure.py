@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from purerl.runs.folder import replacing
+from purerl.core.paths import replacing
 from purerl.runs.report.curves import Curve, choose_metric, learning_curve
 from purerl.runs.report.ranking import Entry, Ranking
 from purerl.runs.report.reading import TRAINING

@@ -5,7 +5,7 @@ import math
 import re
 from pathlib import Path
 
-from purerl.runs.folder import replacing
+from purerl.core.paths import replacing
 from purerl.runs.report.ranking import Entry, Ranking
 from purerl.runs.report.reading import Run
 from purerl.runs.report.settings import differing_keys

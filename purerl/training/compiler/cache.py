@@ -19,7 +19,7 @@ import filelock
 import platformdirs
 import torch
 
-from purerl.runs.folder import replacing
+from purerl.core.paths import absolute, replacing
 
 PACKAGE = Path(__file__).parents[2]
 PROGRAM_SOURCES = ("core", "nets", "algos", "envs", "training")
@@ -41,7 +41,7 @@ def machine() -> list[Any]:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("PURERL_CACHE") or platformdirs.user_cache_dir("purerl")).absolute()
+    return absolute(os.environ.get("PURERL_CACHE") or platformdirs.user_cache_dir("purerl"))
 
 
 @functools.cache
