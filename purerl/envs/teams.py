@@ -13,6 +13,7 @@ from purerl.core.errors import PurerlError
 from purerl.core.names import name_of
 from purerl.core.spec import MASK_KEY, MaskSource, Spec
 from purerl.envs.adapters import OLD_GYM, Adapter, VectorAdapter
+from purerl.envs.autoreset import declared_mode, require_evident_mode
 from purerl.envs.config import Env
 from purerl.envs.games import as_game, two_teams
 from purerl.envs.layers import is_game
@@ -99,10 +100,13 @@ def _vector_spec(config: Env, env: VectorEnv) -> Spec:
     adapter = VectorAdapter(env)
     try:
         _, info = adapter.reset(seed=0)
+        spaces = env.single_observation_space, env.single_action_space
+        spec = _spec(config, spaces, masks_in(info) is not None, method_masks(env) is not None)
+        if declared_mode(env) is None and not spec.masked:  # Random actions might be forbidden.
+            require_evident_mode(adapter)
+        return spec
     finally:
         adapter.release()
-    spaces = env.single_observation_space, env.single_action_space
-    return _spec(config, spaces, masks_in(info) is not None, method_masks(env) is not None)
 
 
 def _game_teams(

@@ -10,16 +10,11 @@ from purerl.core.errors import PurerlError
 from purerl.core.spaces import Array, nest
 from purerl.core.spec import MASK_KEY, Spec
 from purerl.envs.adapters import VectorAdapter
+from purerl.envs.autoreset import FINAL_KEYS, NOT_NEXT_STEP, SAME_STEP_NEEDS, declared_mode
 from purerl.envs.fit import FitCheck
 from purerl.envs.layers import layers
 from purerl.envs.saving import has_state_dict, load_layers, save_layers
 from purerl.envs.source import Board, Outcomes, Source, copy_seeds, read_mask
-
-FINAL_KEYS = ("final_obs", "final_observation")
-SAME_STEP_NEEDS = (
-    "One that resets in the step that ends an episode must set metadata['autoreset_mode'] to "
-    "AutoresetMode.SAME_STEP, and give the episode's last observation as info['final_obs']."
-)
 
 
 class Vector(Source):
@@ -35,11 +30,7 @@ class Vector(Source):
     ) -> None:
         super().__init__(spec, board, outcomes)
         self.env, self.borrowed, self._adapter = env, borrowed, VectorAdapter(env)
-        # Gymnasium's own classes have shared their metadata with other instances.
-        mode = env.metadata.get("autoreset_mode")
-        if type(env).__module__.startswith("gymnasium.vector."):
-            mode = getattr(env, "autoreset_mode", mode)
-        self.mode = None if mode is None else AutoresetMode(mode)
+        self.mode = declared_mode(env)
         """With none declared, it is taken to be the next-step mode for as long as it behaves so."""
         self._resetting = np.zeros(env.num_envs, bool)
         self._final_fit = FitCheck(spec.observation_space)
@@ -75,10 +66,7 @@ class Vector(Source):
             outcomes.next_mask[t] = board.mask
         ended = outcomes.terminated[t] | outcomes.truncated[t]
         if self.mode is None and (self._resetting & (ended | (self.score[t] != 0))).any():
-            raise PurerlError(
-                "This vector environment declares no autoreset mode, and does not spend the step "
-                f"after an episode's end on the reset, as is Gymnasium's default. {SAME_STEP_NEEDS}"
-            )
+            raise PurerlError(NOT_NEXT_STEP)
         for slot in np.flatnonzero(ended).tolist():
             self._finish(t, slot, info)
 

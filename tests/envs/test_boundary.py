@@ -146,12 +146,10 @@ def test_evaluation_does_not_disturb_the_one_object_of_a_factory(train):
 
 
 class OwnVector(VectorEnv):
-    """Three steps that pay 1."""
-
     metadata: ClassVar = {}
 
-    def __init__(self, mode, declared=False, final_obs=True, spaces=True):
-        self.inner = SyncVectorEnv([Counter] * 2, autoreset_mode=mode)
+    def __init__(self, mode, declared=False, final_obs=True, spaces=True, make=Counter):
+        self.inner = SyncVectorEnv([make] * 2, autoreset_mode=mode)
         self.num_envs, self.final_obs, self.reset = 2, final_obs, self.inner.reset
         if spaces:
             self.single_observation_space = self.inner.single_observation_space
@@ -162,6 +160,12 @@ class OwnVector(VectorEnv):
     def step(self, actions):
         *result, info = self.inner.step(actions)
         return *result, info if self.final_obs else {}
+
+
+class SparseWalk(SavedWalk):
+    def step(self, action):
+        observation, _, terminated, truncated, info = super().step(action)
+        return observation, float(terminated), terminated, truncated, info
 
 
 def own_vector(mode=AutoresetMode.SAME_STEP, **options):
@@ -186,6 +190,7 @@ def test_vector_environments_with_no_mode_or_with_infos_as_a_list_train(train, e
     ("env", "message"),
     [
         (own_vector(final_obs=False), "declares no autoreset mode"),
+        (own_vector(final_obs=False, make=SparseWalk), "declares no autoreset mode"),
         (own_vector(declared=True, final_obs=False), "gives no final_obs"),
         (own_vector(spaces=False), "has no single_observation_space"),
     ],
@@ -193,6 +198,11 @@ def test_vector_environments_with_no_mode_or_with_infos_as_a_list_train(train, e
 def test_a_vector_environment_is_told_what_it_lacks(train, env, message):
     with pytest.raises(purerl.PurerlError, match=message):
         train(SHORT, env, total_steps=1)
+
+
+def test_an_undeclared_next_step_mode_passes_its_trial(train):
+    env = own_vector(AutoresetMode.NEXT_STEP, make=SparseWalk)
+    assert train(SHORT, env, **SCORED).score == 1
 
 
 def test_a_stable_baselines_vector_is_named(train):
