@@ -1,7 +1,8 @@
 """Demonstrations as Minari datasets."""
 
+import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,18 @@ import numpy as np
 from purerl.algos.demos import Episode
 from purerl.core.errors import PurerlError, first_line, import_extra, suggestion
 from purerl.core.names import name_of
+from purerl.core.paths import working_folder
 from purerl.core.spec import MASK_KEY, Spec
 
 
+@contextlib.contextmanager
+def _at_home() -> Iterator[None]:
+    """`MINARI_DATASETS_PATH` may be relative, and an environment may have changed folder."""
+    with contextlib.chdir(working_folder()):
+        yield
+
+
+@_at_home()
 def read_episodes(demos: str | Sequence[Episode], spec: Spec) -> Sequence[Episode]:
     if not isinstance(demos, str):
         return demos
@@ -52,6 +62,7 @@ def _why_unreadable(minari: Any, dataset_id: str, error: Exception) -> str:
     )
 
 
+@_at_home()
 def require_free_name(dataset_id: str) -> None:
     minari = import_extra("minari", "demos")
     try:
@@ -67,6 +78,7 @@ def require_free_name(dataset_id: str) -> None:
         )
 
 
+@_at_home()
 def write_dataset(
     dataset_id: str, spec: Spec, episodes: Sequence[tuple[Episode, Any]], description: str
 ) -> None:

@@ -107,7 +107,7 @@ class Pool:
         return len(tables) == 1 or (
             sum(each.threads for each in tables) <= self.cores
             and sum(each.memory for each in tables) <= usable_memory()
-            and sum(each.on_gpu for each in tables) <= 1
+            and sum(each.runs_alone for each in tables) <= 1
         )
 
     def _relay(self, worker: Worker) -> bool:

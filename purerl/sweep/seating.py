@@ -30,8 +30,10 @@ class Table:
         return PROCESS_BYTES + len(self.seats) * self.trials[0].plan.sizes.total
 
     @property
-    def on_gpu(self) -> bool:
-        return self.trials[0].plan.experiment.device != "cpu"
+    def runs_alone(self) -> bool:
+        """It has the GPU, or a simulator of which there can be only one."""
+        plan = self.trials[0].plan
+        return plan.experiment.device != "cpu" or (plan.task.exclusive and not plan.task.borrowed)
 
     def record(self) -> None:
         """Queue the trials on disk. Whoever continues them can then seat them as they sat."""
@@ -86,6 +88,7 @@ def _split(group: list[Trial], parts: int, cores: int) -> list[list[Trial | None
         )
     else:
         parts, largest = 1, usable_memory(plan.experiment.device) // plan.sizes.total
+    largest = 1 if plan.task.exclusive else largest
     rounds = math.ceil(len(group) / (parts * max(1, largest)))
     size = math.ceil(len(group) / (parts * rounds))
     padded: list[Trial | None] = [*group, *[None] * (-len(group) % size)]

@@ -8,6 +8,7 @@ from purerl.config import Experiment
 from purerl.core.errors import PurerlError
 from purerl.core.fingerprints import digest
 from purerl.core.trees import named_leaves
+from purerl.envs.making import is_instance
 from purerl.envs.task import Task
 from purerl.runs.folder import RunFolder
 from purerl.runs.provenance import BOOKKEEPING, Provenance, flat_settings
@@ -81,7 +82,7 @@ def plan_trials(
         key = digest(given.to_data()["env"], values, provenance.code, play and [play.teams])
         if key not in tasks:
             tasks[key] = task_of(experiment)
-        if tasks[key].borrowed:
+        if is_instance(experiment.env.id):
             raise PurerlError(
                 "Trials cannot share one environment instance. Give a class or a factory."
             )

@@ -24,9 +24,10 @@ WORK_PER_THREAD = 10_000_000
 """Multiply-adds in an update's forward pass that are worth one more thread."""
 
 
-def task_of(experiment: Experiment) -> Task:
+def task_of(experiment: Experiment, *, needs_a_second: bool = True) -> Task:
     play = experiment.self_play
-    return Task(experiment.env, self_play=play is not None, teams=play.teams if play else None)
+    teams = play.teams if play else None
+    return Task(experiment.env, self_play=play is not None, teams=teams, evaluates=needs_a_second)
 
 
 class Plan:
@@ -40,7 +41,7 @@ class Plan:
         """A sweep's trials can share a `task`, and the agents of a plan `like` this one."""
         self.experiment, self.compile = experiment, experiment.compile
         _require_usable_settings(experiment)
-        self.task = task or task_of(experiment)
+        self.task = task or task_of(experiment, needs_a_second=experiment.eval.episodes > 0)
         self.slots = {name: self.task.copies * team.seats for name, team in self.task.teams.items()}
         self.sizes = Sizes(experiment, self.task)
         self.sizes.require_room()

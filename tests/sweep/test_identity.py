@@ -265,3 +265,17 @@ def test_a_released_sweep_is_found_and_continued(has_precision):
     assert (finished / "summary.json").read_bytes() == saved
     assert metrics(unfinished)[: len(rows)] == rows
     assert [seeds for _, seeds in ranking()] == [3]
+
+
+class OnlyOne(Counter):
+    def __init__(self):
+        Path("in use").touch(exist_ok=False)
+        super().__init__()
+
+    def close(self):
+        Path("in use").unlink()
+
+
+def test_trials_take_turns_with_a_simulator_of_which_there_can_be_one(monkeypatch):
+    monkeypatch.setattr(pool, "available_cores", lambda: 2)
+    assert [run.score for run in sweep(3, {"id": OnlyOne, "num_envs": 1})] == [3, 3, 3]
