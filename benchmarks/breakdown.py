@@ -11,11 +11,11 @@ from collections import Counter
 
 import torch
 from inside import flops, kernels_of, population, seconds_per_call
+from purerl.training.allocator import reusing_memory
 from workloads import WORKLOADS
 
-from purerl.training.allocator import reusing_memory
-from purerl.training.compiler.products import fastest
-from purerl.training.signals import StopRequest
+from purerl.compiler.matmuls import fastest
+from purerl.system.stopping import StopRequest
 
 PRODUCTS = ("aten::mm", "aten::bmm", "aten::convolution", "aten::convolution_backward")
 ONE_CORES_SHARE = {

@@ -13,8 +13,8 @@ from pathlib import Path
 from scores import RECIPES, figure, train
 
 import purerl
+from purerl.tools.playback import Playback
 from purerl.training.evaluation import play_episodes
-from purerl.training.playback import Playback
 
 SEEDS = 3
 EXPERTS = {

@@ -10,10 +10,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from purerl.config import Experiment
 from purerl.runs.folder import RunFolder
-from purerl.training.loop import Population
+from purerl.system.processes import available_cores
+from purerl.system.progress import Display
 from purerl.training.plan import Plan
-from purerl.training.processes import available_cores
-from purerl.training.progress import Display
+from purerl.training.population import Population
 
 
 @contextmanager

@@ -11,15 +11,15 @@ from purerl.config import Experiment
 from purerl.core.paths import absolute
 from purerl.envs.config import Env
 from purerl.runs.checkpoints import Which
-from purerl.runs.export import Exported, export_policy
 from purerl.runs.folder import RunFolder
 from purerl.runs.policy import Policy, load_policy
 from purerl.runs.reading import merged
 from purerl.sweep.pool import run_sweep
 from purerl.sweep.trials import most_trials, require_room_for
 from purerl.system.isolation import isolated
-from purerl.training.playback import Playback
-from purerl.training.progress import Display
+from purerl.system.progress import Display
+from purerl.tools.export import Exported, export_policy
+from purerl.tools.playback import Playback
 from purerl.training.run import Run, continue_run, label, resumed_experiment, start_run
 
 Folder = str | os.PathLike[str]

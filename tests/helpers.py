@@ -9,9 +9,9 @@ from purerl.config import Experiment
 from purerl.core.trees import named_leaves, tree_index, tree_leaves
 from purerl.runs.checkpoints import Checkpoints
 from purerl.runs.folder import RunFolder
-from purerl.training.loop import Population
+from purerl.system.progress import Display
 from purerl.training.plan import Plan
-from purerl.training.progress import Display
+from purerl.training.population import Population
 
 SMALL_NET = {"hidden": [16]}
 EAGER = ["compile=false", "eval.episodes=0"]

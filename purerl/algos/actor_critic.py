@@ -22,7 +22,7 @@ from purerl.core.state import Batch, Metrics, Numbers, State
 from purerl.core.statistics import explained_variance, masked_mean, standardize
 from purerl.core.trees import Params
 from purerl.nets.config import Heads
-from purerl.nets.networks import SPREAD, Networks, View
+from purerl.nets.networks import LOG_STD, Networks, View
 
 OPTIMIZERS: dict[str, Optimizer] = {
     "adam": Adam(eps=1e-5),
@@ -66,14 +66,14 @@ class ActorCritic(OnPolicy):
 
     def init(self, nets: Networks, state: State) -> State:
         params = state.params
-        if SPREAD in (actor := params["actor"]):
-            params = params | {"actor": actor | {SPREAD: actor[SPREAD] + self.initial_log_std}}
+        if LOG_STD in (actor := params["actor"]):
+            params = params | {"actor": actor | {LOG_STD: actor[LOG_STD] + self.initial_log_std}}
         return state._replace(
             params=params, optimizer={"all": OPTIMIZERS[self.optimizer].init(params)}
         )
 
     def not_inherited(self) -> set[str]:
-        return {f"actor/{SPREAD}"} if "initial_log_std" in self.model_fields_set else set()
+        return {f"actor/{LOG_STD}"} if "initial_log_std" in self.model_fields_set else set()
 
     def value(self, nets: Networks, state: State, view: View) -> Tensor:
         return nets.value(state.params, view)

@@ -14,7 +14,7 @@ from purerl.algos.demos import sample_windows
 from purerl.algos.signals.base import RewardSignal
 from purerl.algos.streams import Streams
 from purerl.core.actions import uniform_action
-from purerl.core.noise import Draw, Noise, random_stream
+from purerl.core.noise import Draw, Noise, seeded_rng
 from purerl.core.returns import running_returns
 from purerl.core.settings import Settings
 from purerl.core.spec import Spec
@@ -58,7 +58,7 @@ class Agent:
 
     def init(self, seed: int, slots: int, team: str = "", algo: Algorithm | None = None) -> State:
         """`algo` stands in for this agent's own where numbers, such as `alpha`, differ."""
-        generator = random_stream(seed, f"init{team}")
+        generator = seeded_rng(seed, f"init{team}")
         nets_seed, signals_seed = generator.integers(2**63, size=2).tolist()
         params, frozen = self.nets.init(nets_seed)
         moments = self.nets.inputs.new_moments()

@@ -53,7 +53,7 @@ def _dispatch(arguments: list[str]) -> None:
     ]:
         parser.error(f"unrecognized arguments: {' '.join(odd)}")
     if command == "report":
-        from purerl.runs.report import report
+        from purerl.tools.report import report
 
         return report(options["path"], options["output"])
     return _use_run(command, options | _settings(given))

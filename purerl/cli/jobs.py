@@ -13,8 +13,8 @@ from purerl.config import Experiment
 from purerl.core.errors import PurerlError
 from purerl.sweep.pool import run_lone_trial, run_sweep
 from purerl.system.isolation import isolated
-from purerl.training.check import check
-from purerl.training.progress import Display
+from purerl.system.progress import Display
+from purerl.tools.check import check
 from purerl.training.run import Run, start_run
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 from purerl.core.errors import PurerlError
 from purerl.core.importing import without_collecting
 from purerl.core.paths import absolute
-from purerl.training.progress import Display
+from purerl.system.progress import Display
 
 ONLY_PRINTING = ("-h", "--help", "--hydra-help", "-c", "--cfg", "-i", "--info", "--version", "-sc")
 

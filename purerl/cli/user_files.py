@@ -8,9 +8,9 @@ import filelock
 from omegaconf import DictConfig, OmegaConf
 
 from purerl.cli.defaults import CONF, store_option
+from purerl.compiler.cache import cache_folder, digest
 from purerl.core.errors import PurerlError
 from purerl.core.paths import replacing
-from purerl.training.compiler.cache import cache_folder, digest
 
 
 def cleaned(path: Path, *, is_primary: bool) -> str:

@@ -34,7 +34,7 @@ def action_noise(spec: Spec, *leading: int) -> dict[str, Draw]:
     return {name: draw for name, draw in draws.items() if draw.shape[-1]}
 
 
-def random_stream(seed: int, purpose: str) -> np.random.Generator:
+def seeded_rng(seed: int, purpose: str) -> np.random.Generator:
     """A stream that no other seed and no other purpose shares."""
     sequence = np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()),))
     return np.random.Generator(np.random.PCG64(sequence))

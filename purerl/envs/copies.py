@@ -10,7 +10,7 @@ from purerl.envs.adapters import Adapter
 from purerl.envs.layers import is_wholly_stock
 from purerl.envs.rewards import reward_wrappers
 from purerl.envs.saving import has_state_dict, load_layers, save_layers
-from purerl.envs.source import Board, Outcomes, Source, copy_seeds, read_mask
+from purerl.envs.source import Outcomes, Source, TimeStep, copy_seeds, read_mask
 
 LONGEST_REPLAY = 100_000
 
@@ -24,14 +24,14 @@ class Copies(Source):
         self,
         envs: Sequence[gymnasium.Env[Any, Any]],
         spec: Spec,
-        board: Board,
+        timestep: TimeStep,
         outcomes: Outcomes,
         first: int = 0,
         *,
         seed: int = 0,
         borrowed: bool = False,
     ) -> None:
-        super().__init__(spec, board, outcomes)
+        super().__init__(spec, timestep, outcomes)
         self.envs, self.first, self.borrowed = list(envs), first, borrowed
         stock, tapped = all(map(is_wholly_stock, envs)), any(map(reward_wrappers, envs))
         self._adapters = [Adapter(env) for env in envs] if tapped or not stock else []
@@ -53,12 +53,12 @@ class Copies(Source):
             self._begin(slot, own)
 
     def step(self, t: int) -> None:
-        board, outcomes, masked = self.board, self.outcomes, self._masked
+        timestep, outcomes, masked = self.timestep, self.outcomes, self._masked
         write, write_next = self.write_observation, self.write_next_observation
-        actions = self.spec.split_actions(board.action)
+        actions = self.spec.split_actions(timestep.action)
         if self._replayable:
             self._remember(actions)
-        board.start.fill(False)
+        timestep.start.fill(False)
         if self._generators:
             self._generators.activate()
         for slot, env in enumerate(self._played):
@@ -67,7 +67,7 @@ class Copies(Source):
             write_next(index, observation)
             outcomes.reward[index] = reward
             if masked:
-                board.mask[slot] = outcomes.next_mask[index] = read_mask(
+                timestep.mask[slot] = outcomes.next_mask[index] = read_mask(
                     self.spec, self.envs[slot], observation, info
                 )
             if terminated or truncated:
@@ -120,9 +120,9 @@ class Copies(Source):
         reset = self._played[slot].reset
         observation, info = reset() if seed is None else reset(seed=seed)
         self.write_observation(slot, observation)
-        self.board.start[slot] = True
+        self.timestep.start[slot] = True
         if self.spec.masked:
-            self.board.mask[slot] = read_mask(self.spec, env, observation, info)
+            self.timestep.mask[slot] = read_mask(self.spec, env, observation, info)
 
     def _remember(self, actions: list[Any]) -> None:
         self._log.append(actions)

@@ -13,7 +13,7 @@ import numpy as np
 from purerl.core.spec import Spec
 from purerl.envs.games import Game, Sight, Turn
 from purerl.envs.saving import load_layers, save_layers
-from purerl.envs.source import Board, Outcomes, Source, copy_seeds, read_mask, writer
+from purerl.envs.source import Outcomes, Source, TimeStep, copy_seeds, read_mask, writer
 
 
 class Seating(NamedTuple):
@@ -24,10 +24,10 @@ class Seating(NamedTuple):
 
 
 class Rival(NamedTuple):
-    """The other side: its own board, and a call that fills in that board's actions."""
+    """The other side: its own timestep, and a call that fills in that timestep's actions."""
 
     spec: Spec
-    board: Board
+    timestep: TimeStep
     act: Callable[[], None]
 
 
@@ -75,16 +75,16 @@ class Matches(Source):
         seatings: Sequence[Seating],
         rival: Rival | None,
         spec: Spec,
-        board: Board,
+        timestep: TimeStep,
         outcomes: Outcomes,
         *,
         seed: int,
         borrowed: bool,
     ) -> None:
-        super().__init__(spec, board, outcomes)
+        super().__init__(spec, timestep, outcomes)
         self.matches, self.seatings, self.rival = [Match(game) for game in games], seatings, rival
         self._results: list[Result] = []
-        self._write_theirs = rival and writer(rival.spec, rival.board.observation)
+        self._write_theirs = rival and writer(rival.spec, rival.timestep.observation)
         self._row: int | None = None
         self.borrowed = borrowed
         self._prepare(
@@ -102,7 +102,7 @@ class Matches(Source):
         self._activate()
         self._row = t
         self.outcomes.valid[t] = False
-        self._play(range(len(self.matches)), self.spec.split_actions(self.board.action))
+        self._play(range(len(self.matches)), self.spec.split_actions(self.timestep.action))
 
     def take_results(self) -> list[Result]:
         results, self._results = self._results, []
@@ -121,17 +121,17 @@ class Matches(Source):
         if state is None:
             return False
         self._activate()
-        shown = [array.copy() for array in self.board.observation]
+        shown = [array.copy() for array in self.timestep.observation]
         self._row = None
         for copy, own in enumerate(state):
             self._begin(copy, own["seed"], own["played"])
             for actions in own["moves"]:
                 self._move(copy, actions)
-        acting = self.board.acting
+        acting = self.timestep.acting
         loaded = [load_layers(m.game.env, own) for m, own in zip(self.matches, state, strict=True)]
         return all(loaded) and all(
             np.array_equal(a[acting], b[acting])
-            for a, b in zip(shown, self.board.observation, strict=True)
+            for a, b in zip(shown, self.timestep.observation, strict=True)
         )
 
     def render(self) -> Any:
@@ -170,20 +170,20 @@ class Matches(Source):
     def _ask_rival(self, copies: Sequence[int]) -> list[Any] | None:
         if self.rival is None or self._write_theirs is None:
             return None
-        spec, board, act = self.rival
-        board.acting[:] = False
+        spec, timestep, act = self.rival
+        timestep.acting[:] = False
         for copy in copies:
             match = self.matches[copy]
             for slot, agent in enumerate(match.seating.theirs, copy * len(match.seating.theirs)):
                 if sight := match.to_move.get(agent):
                     self._write_theirs(slot, sight.observation)
-                    board.start[slot], board.acting[slot] = agent not in match.moved, True
+                    timestep.start[slot], timestep.acting[slot] = agent not in match.moved, True
                     if spec.masked:
-                        board.mask[slot] = read_mask(spec, None, sight.observation, sight.info)
-        if not board.acting.any():
+                        timestep.mask[slot] = read_mask(spec, None, sight.observation, sight.info)
+        if not timestep.acting.any():
             return None
         act()
-        return spec.split_actions(board.action)
+        return spec.split_actions(timestep.action)
 
     def _begin(self, copy: int, seed: int, played: int) -> None:
         # Seats alternate, so that a side learns, and is judged, in each.
@@ -202,7 +202,7 @@ class Matches(Source):
             self._begin(copy, copy_seeds(match.seed, 1)[0], match.played + 1)
 
     def _take(self, copy: int, turn: Turn) -> None:
-        match, board = self.matches[copy], self.board
+        match, timestep = self.matches[copy], self.timestep
         match.to_move = turn.to_move
         match.appeared.update(turn.to_move, turn.finished)
         for totals, rewards in (
@@ -213,7 +213,7 @@ class Matches(Source):
             for agent, reward in rewards.items():
                 totals[agent] = totals.get(agent, 0.0) + reward
         for slot, agent in enumerate(match.seating.ours, copy * len(match.seating.ours)):
-            board.acting[slot] = agent in turn.to_move
+            timestep.acting[slot] = agent in turn.to_move
             sight = turn.finished.get(agent) or turn.to_move.get(agent)
             if sight is None:
                 continue
@@ -225,9 +225,9 @@ class Matches(Source):
                 match.moved.discard(agent)
                 continue
             self.write_observation(slot, sight.observation)
-            board.start[slot] = agent not in match.moved
+            timestep.start[slot] = agent not in match.moved
             if self.spec.masked:
-                board.mask[slot] = read_mask(self.spec, None, sight.observation, sight.info)
+                timestep.mask[slot] = read_mask(self.spec, None, sight.observation, sight.info)
 
     def _complete(self, slot: int, sight: Sight, reward: float, task_reward: float) -> None:
         if self._row is None:
@@ -238,7 +238,9 @@ class Matches(Source):
         if self.task_reward is not None:
             self.task_reward[index] = task_reward
         if sight.observation is None:  # The last that it saw is nearer than what the row held.
-            for after, now in zip(outcomes.next_observation, self.board.observation, strict=True):
+            for after, now in zip(
+                outcomes.next_observation, self.timestep.observation, strict=True
+            ):
                 after[index] = now[slot]
         else:
             self.write_next_observation(index, sight.observation)

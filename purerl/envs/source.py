@@ -1,7 +1,7 @@
 """Where experience comes from: any kind of environment, behind preallocated arrays.
 
 A *slot* is one stream of experience: a copy of the environment, or one agent in a copy. At each
-tick the trainer fills `board.action`, and `step(t)` writes row `t` of the outcomes and the
+tick the trainer fills `timestep.action`, and `step(t)` writes row `t` of the outcomes and the
 observations to act on next. A slot whose transition did not complete at a tick leaves a hole there.
 """
 
@@ -18,7 +18,7 @@ from purerl.core.spaces import Array
 from purerl.core.spec import MASK_KEY, Spec
 
 
-class Board(NamedTuple):
+class TimeStep(NamedTuple):
     """The present: `[slot, ...]`."""
 
     observation: tuple[Any, ...]
@@ -29,7 +29,7 @@ class Board(NamedTuple):
     action: tuple[Any, ...]
 
     @classmethod
-    def empty(cls, spec: Spec, slots: int) -> "Board":
+    def empty(cls, spec: Spec, slots: int) -> "TimeStep":
         return cls(
             observation=spec.observation_arrays(slots),
             mask=np.ones((slots, spec.choices), bool) if spec.masked else None,
@@ -68,9 +68,9 @@ class Outcomes(NamedTuple):
 
 
 class Source(abc.ABC):
-    def __init__(self, spec: Spec, board: Board, outcomes: Outcomes) -> None:
-        self.spec, self.board, self.outcomes = spec, board, outcomes
-        self.write_observation = writer(spec, board.observation)
+    def __init__(self, spec: Spec, timestep: TimeStep, outcomes: Outcomes) -> None:
+        self.spec, self.timestep, self.outcomes = spec, timestep, outcomes
+        self.write_observation = writer(spec, timestep.observation)
         self.write_next_observation = writer(spec, outcomes.next_observation)
         self.final_infos: list[dict[str, float]] = []
         """The numbers in `info` at each episode's end, for the trainer to take."""
@@ -96,7 +96,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def restore(self, state: Any) -> bool:
-        """Bring back the episodes that the board shows, and say whether that was possible."""
+        """Bring back the episodes that the timestep shows, and say whether that was possible."""
 
     @abc.abstractmethod
     def render(self) -> Any:
@@ -132,8 +132,8 @@ class Source(abc.ABC):
             self.final_infos.append(found)
 
     def shows(self, slot: int, observation: Any) -> bool:
-        """Whether the board holds exactly this observation."""
-        pairs = zip(self.spec.fields, self.board.observation, strict=True)
+        """Whether the timestep holds exactly this observation."""
+        pairs = zip(self.spec.fields, self.timestep.observation, strict=True)
         return all(
             np.array_equal(np.asarray(f.pick(observation), a.dtype), a[slot]) for f, a in pairs
         )

@@ -18,7 +18,7 @@ from purerl.envs.history import wrapper_with_history
 from purerl.envs.layers import is_game, is_wholly_stock, layers, time_limit
 from purerl.envs.making import DREW, is_instance, is_registered, make
 from purerl.envs.matches import Matches, Rival
-from purerl.envs.source import Board, Outcomes, Source, copy_seeds
+from purerl.envs.source import Outcomes, Source, TimeStep, copy_seeds
 from purerl.envs.teams import find_teams
 from purerl.envs.tensor import AsGymnasium, TensorEnv
 from purerl.envs.vector import Vector
@@ -104,19 +104,19 @@ class Task:
     def open(
         self,
         team: str,
-        board: Board,
+        timestep: TimeStep,
         outcomes: Outcomes,
         rival: Rival | None = None,
         *,
         run_seed: int = 0,
         **extra: Any,
     ) -> Source:
-        """As many copies as the board has room for. `extra` is more arguments for each.
+        """As many copies as the timestep has room for. `extra` is more arguments for each.
 
         A run's seed always builds the same copies, for training and for evaluation.
         """
         own = self.teams[team]
-        copies = range(len(board.start) // own.seats)
+        copies = range(len(timestep.start) // own.seats)
         seeds: Sequence[int | None] = copy_seeds(run_seed, len(copies))
         if self._is_stock or self.tensor_env:  # The one in the kernel was built from 0.
             seeds = [None if self._is_stock else 0] * len(copies)
@@ -127,9 +127,9 @@ class Task:
 
         common: dict[str, Any] = {"seed": run_seed, "borrowed": self.borrowed}
         if self.kind == "vector":
-            return Vector(build(0), own.spec, board, outcomes, **common)
+            return Vector(build(0), own.spec, timestep, outcomes, **common)
         if self.config.workers and len(copies) > 1:
-            return Workers(build, self.config.workers, own.spec, board, outcomes, run_seed)
+            return Workers(build, self.config.workers, own.spec, timestep, outcomes, run_seed)
         envs = [build(copy) for copy in copies]
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise PurerlError(
@@ -138,8 +138,8 @@ class Task:
             )
         if self.kind == "game":
             games = [as_game(env) for env in envs]
-            return Matches(games, own.seatings, rival, own.spec, board, outcomes, **common)
-        return Copies(envs, own.spec, board, outcomes, **common)
+            return Matches(games, own.seatings, rival, own.spec, timestep, outcomes, **common)
+        return Copies(envs, own.spec, timestep, outcomes, **common)
 
     def _close(self, env: Any) -> None:
         if not self.borrowed and hasattr(env, "close"):

@@ -14,7 +14,7 @@ from purerl.envs.autoreset import FINAL_KEYS, NOT_NEXT_STEP, SAME_STEP_NEEDS, de
 from purerl.envs.fit import FitCheck
 from purerl.envs.layers import layers
 from purerl.envs.saving import has_state_dict, load_layers, save_layers
-from purerl.envs.source import Board, Outcomes, Source, copy_seeds, read_mask
+from purerl.envs.source import Outcomes, Source, TimeStep, copy_seeds, read_mask
 
 
 class Vector(Source):
@@ -22,13 +22,13 @@ class Vector(Source):
         self,
         env: VectorEnv,
         spec: Spec,
-        board: Board,
+        timestep: TimeStep,
         outcomes: Outcomes,
         *,
         seed: int,
         borrowed: bool,
     ) -> None:
-        super().__init__(spec, board, outcomes)
+        super().__init__(spec, timestep, outcomes)
         self.env, self.borrowed, self._adapter = env, borrowed, VectorAdapter(env)
         self.mode = declared_mode(env)
         """With none declared, it is taken to be the next-step mode for as long as it behaves so."""
@@ -41,13 +41,13 @@ class Vector(Source):
         observation, info = self._adapter.reset(seed=copy_seeds(seed, 1)[0])
         self._resetting[:] = False
         self._show(slice(None), observation, info)
-        self.board.start[:] = True
+        self.timestep.start[:] = True
 
     def step(self, t: int) -> None:
-        board, outcomes = self.board, self.outcomes
+        timestep, outcomes = self.timestep, self.outcomes
         parts = (
             array.astype(part.space.dtype)
-            for part, array in zip(self.spec.parts, board.action, strict=True)
+            for part, array in zip(self.spec.parts, timestep.action, strict=True)
         )
         self._activate()
         observation, reward, terminated, truncated, info = self._adapter.step(
@@ -63,7 +63,7 @@ class Vector(Source):
         if self.task_reward is not None:
             self.task_reward[t] = self._adapter.task_reward
         if self.spec.masked:
-            outcomes.next_mask[t] = board.mask
+            outcomes.next_mask[t] = timestep.mask
         ended = outcomes.terminated[t] | outcomes.truncated[t]
         if self.mode is None and (self._resetting & (ended | (self.score[t] != 0))).any():
             raise PurerlError(NOT_NEXT_STEP)
@@ -71,11 +71,11 @@ class Vector(Source):
             self._finish(t, slot, info)
 
         if self.mode in (None, AutoresetMode.NEXT_STEP):
-            outcomes.valid[t], board.start[:] = ~self._resetting, self._resetting
+            outcomes.valid[t], timestep.start[:] = ~self._resetting, self._resetting
             self._resetting = ended
-            board.acting[:] = ~ended  # Its next action is ignored.
+            timestep.acting[:] = ~ended  # Its next action is ignored.
             return
-        board.start[:] = ended
+        timestep.start[:] = ended
         if self.mode is AutoresetMode.DISABLED and ended.any():
             observation, info = self._adapter.reset(options={"reset_mask": ended.copy()})
             self._show(ended, observation, info)
@@ -110,11 +110,11 @@ class Vector(Source):
             self.env.close()
 
     def _show(self, slots: slice | Array, observation: Any, info: Mapping[str, Any]) -> None:
-        for field, array in zip(self.spec.fields, self.board.observation, strict=True):
+        for field, array in zip(self.spec.fields, self.timestep.observation, strict=True):
             array[slots] = np.asarray(field.pick(observation))[slots]
-        self.board.acting[slots] = True
+        self.timestep.acting[slots] = True
         if self.spec.masked:
-            self.board.mask[slots] = self._masks(observation, info)[slots]
+            self.timestep.mask[slots] = self._masks(observation, info)[slots]
 
     def _masks(self, observation: Any, info: Any) -> Array:
         if self.spec.mask_source == "method":
@@ -122,7 +122,7 @@ class Vector(Source):
         else:
             rows = masks_in(observation if self.spec.mask_source == "observation" else info)
         if rows is None:
-            return np.ones(self.board.mask.shape, bool)
+            return np.ones(self.timestep.mask.shape, bool)
         if isinstance(rows, tuple) and self.spec.mask_source == "observation":
             rows = np.hstack(rows)
         everything = np.ones(self.spec.choices, bool)

@@ -19,7 +19,7 @@ from purerl.core.errors import PurerlError
 from purerl.core.spec import Spec
 from purerl.envs.copies import Copies
 from purerl.envs.sending import pack, unpack
-from purerl.envs.source import Board, Outcomes, Source
+from purerl.envs.source import Outcomes, Source, TimeStep
 
 CLOSING_SECONDS = 5
 
@@ -36,17 +36,17 @@ class Workers(Source):
         make: Callable[[int], Any],
         workers: int,
         spec: Spec,
-        board: Board,
+        timestep: TimeStep,
         outcomes: Outcomes,
         seed: int,
     ) -> None:
         """`make` takes the number of a copy."""
-        super().__init__(spec, board, outcomes)
-        slots = len(board.start)
+        super().__init__(spec, timestep, outcomes)
+        slots = len(timestep.start)
         self._pipes: list[Connection] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         with tempfile.NamedTemporaryFile(prefix="purerl-") as file:
-            self._shared_board, self._shared_row, self._shared_score = _shared_arrays(
+            self._shared_timestep, self._shared_row, self._shared_score = _shared_arrays(
                 file.name, "w+", spec, slots
             )
             for share in np.array_split(np.arange(slots), min(workers, slots)):
@@ -54,19 +54,19 @@ class Workers(Source):
                     (make, seed, spec, file.name, slots, slice(int(share[0]), int(share[-1]) + 1))
                 )
             self._prepare(seed, stock=True, tapped=any(self._answers()))
-        self._board_pairs = _pairs(board, self._shared_board)
+        self._timestep_pairs = _pairs(timestep, self._shared_timestep)
         self._outcome_pairs = _pairs(outcomes, self._shared_row)
 
     def reset(self, seed: int) -> None:
         self._ask("reset", [seed] * len(self._pipes))
-        self._read_board()
+        self._read_timestep()
 
     def step(self, t: int) -> None:
-        for own, shared in zip(self.board.action, self._shared_board.action, strict=True):
+        for own, shared in zip(self.timestep.action, self._shared_timestep.action, strict=True):
             shared[:] = own
         self._shared_row.clear()
         self._ask("step", [0] * len(self._pipes))
-        self._read_board()
+        self._read_timestep()
         for own, shared in self._outcome_pairs:
             own[t] = shared[0]
         if self.task_reward is not None:
@@ -76,7 +76,7 @@ class Workers(Source):
         return self._ask("state_dict", None)
 
     def restore(self, state: list[Any]) -> bool:
-        for own, shared in self._board_pairs:
+        for own, shared in self._timestep_pairs:
             shared[:] = own
         return len(state) == len(self._pipes) and all(self._ask("restore", state))
 
@@ -111,8 +111,8 @@ class Workers(Source):
         ours.send([*sys.path, str(Path.cwd())])
         ours.send_bytes(pack(job))
 
-    def _read_board(self) -> None:
-        for own, shared in self._board_pairs:
+    def _read_timestep(self) -> None:
+        for own, shared in self._timestep_pairs:
             own[:] = shared
 
     def _ask(self, method: str, arguments: list[Any] | None) -> list[Any]:
@@ -143,9 +143,9 @@ def _pairs(own: Any, shared: Any) -> list[tuple[Any, Any]]:
     return list(zip(optree.tree_leaves(own), optree.tree_leaves(shared), strict=True))
 
 
-def _shared_arrays(path: str, mode: Any, spec: Spec, slots: int) -> tuple[Board, Outcomes, Any]:
+def _shared_arrays(path: str, mode: Any, spec: Spec, slots: int) -> tuple[TimeStep, Outcomes, Any]:
     row = Outcomes.empty(spec, 1, slots)
-    template: Any = Board.empty(spec, slots), row, row.reward[0]
+    template: Any = TimeStep.empty(spec, slots), row, row.reward[0]
     arrays, structure = optree.tree_flatten(template)
     offsets = np.cumsum([0, *(-(-array.nbytes // 64) * 64 for array in arrays)]).tolist()
     memory = np.memmap(path, np.uint8, mode, shape=offsets[-1])
@@ -161,12 +161,12 @@ def _shared_arrays(path: str, mode: Any, spec: Spec, slots: int) -> tuple[Board,
 def _serve(pipe: Connection) -> None:
     sys.path[:] = pipe.recv()
     make, seed, spec, path, slots, share = unpack(pipe.recv_bytes())
-    board, row, score = _shared_arrays(path, "r+", spec, slots)
-    own_board: Any = optree.tree_map(lambda array: array[share], board)  # type: ignore[arg-type]
+    timestep, row, score = _shared_arrays(path, "r+", spec, slots)
+    own_timestep: Any = optree.tree_map(lambda array: array[share], timestep)  # type: ignore[arg-type]
     own_row: Any = optree.tree_map(lambda array: array[:, share], row)  # type: ignore[arg-type]
     envs = [make(copy) for copy in range(share.start, share.stop)]
     with contextlib.closing(
-        Copies(envs, spec, own_board, own_row, share.start, seed=seed)
+        Copies(envs, spec, own_timestep, own_row, share.start, seed=seed)
     ) as copies:
         pipe.send((copies.task_reward is not None, []))
         while (request := pipe.recv()) is not None:

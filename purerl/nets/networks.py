@@ -26,7 +26,7 @@ from purerl.nets.towers import Tower, UserTower
 from purerl.nets.user import UserModule
 
 LOG_STD_RANGE = (-20.0, 2.0)
-SPREAD = "log_std"
+LOG_STD = "log_std"
 
 
 class View(NamedTuple):
@@ -78,7 +78,7 @@ class Networks:
                 weights["critic"] = tree_stack([weights["critic"], *others])
         params, frozen = ({name: pair[k] for name, pair in weights.items()} for k in range(2))
         if self.spec.continuous and not self.heads.state_dependent_std:
-            params["actor"][SPREAD] = torch.zeros(self.spec.continuous)
+            params["actor"][LOG_STD] = torch.zeros(self.spec.continuous)
         return params, frozen
 
     def ready_to_act(self, state: State) -> "Networks":
@@ -143,7 +143,7 @@ class Networks:
         if size:
             own = not self.heads.state_dependent_std
             log_std = (
-                params["actor"][SPREAD]
+                params["actor"][LOG_STD]
                 if own
                 else output[..., size:logits_from].clamp(*LOG_STD_RANGE)
             )
@@ -195,7 +195,7 @@ class Networks:
         given = (view.inputs, view.memory.get(name), view.history, *arguments)
         if name in self._held and self._held[name][0] is params[name]:
             return self._held[name][1](*given)
-        trained = {key: value for key, value in params[name].items() if key != SPREAD}
+        trained = {key: value for key, value in params[name].items() if key != LOG_STD}
         return apply(self.modules[name], trained, view.frozen[name], *given, tied=self._tied)
 
     def _build(self) -> dict[str, Tower | UserTower]:

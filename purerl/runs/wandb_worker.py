@@ -1,7 +1,7 @@
 """The process that talks to W&B for the mirrors of one training process.
 
 It runs as a script and imports nothing of purerl, so it starts without torch. Requests come on
-stdin and replies go to stdout, one JSON object a line, each with the `key` of its mirror. A run's
+stdin and replies go to stdout, one JSON object a line, each with the `key` of its logger. A run's
 requests are `open`, any number of `row`, and `finish`. Its replies are any number of `note`, and
 `done`. An empty line or the end of stdin ends the process.
 """
@@ -86,14 +86,14 @@ class Server:
         os.dup2(2, 1)
 
     def serve(self) -> None:
-        runs: dict[int, Run] = {}
+        runs: dict[int, RunThread] = {}
         while line := sys.stdin.buffer.readline():
             try:
                 request = json.loads(line)
             except ValueError:  # The empty line, or half of one from a trainer that was killed.
                 break
             if "open" in request:
-                runs[request["key"]] = Run(self, request["key"], request["open"])
+                runs[request["key"]] = RunThread(self, request["key"], request["open"])
             else:
                 runs[request["key"]].requests.put(request)
 
@@ -131,7 +131,7 @@ class Server:
             self._offline.stdin.flush()
 
 
-class Run(threading.Thread):
+class RunThread(threading.Thread):
     """One W&B run, from its opening to its exit code."""
 
     def __init__(self, server: Server, key: int, options: Message) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from purerl.core.errors import PurerlError, first_line
 from purerl.core.paths import working_folder
 from purerl.envs.sending import pack, unpack
-from purerl.training.processes import exit_with
+from purerl.system.processes import exit_with
 
 
 def spawn(work: Callable[..., None], *handles: Any) -> BaseProcess:

@@ -9,16 +9,16 @@ from pathlib import Path
 from purerl.config import Experiment
 from purerl.runs.fingerprinting import provenances
 from purerl.runs.folder import RunFolder
+from purerl.sweep.grouping import Lineup, form_populations
 from purerl.sweep.matching import find_folders
-from purerl.sweep.seating import Table, seat_trials
 from purerl.sweep.trials import Trial, plan_trials
 from purerl.sweep.worker import Worker
 from purerl.system.isolation import let_others_run
-from purerl.training.processes import available_cores, stop
-from purerl.training.progress import Display
+from purerl.system.processes import available_cores, stop
+from purerl.system.progress import Display
+from purerl.system.stopping import StopRequest
 from purerl.training.run import Run, train_as_before
 from purerl.training.scores import CUT_OFF
-from purerl.training.signals import StopRequest
 from purerl.training.sizes import usable_memory
 from purerl.training.watchdog import NOBODY
 
@@ -48,7 +48,7 @@ def run_sweep(experiments: Sequence[Experiment], sweep: Path, display: Display) 
             if len(waiting) < len(trials):
                 display.note(f"Skipping {len(trials) - len(waiting)} finished trials.")
             with request:
-                Pool(seat_trials(waiting, available_cores()), display).run(request)
+                Pool(form_populations(waiting, available_cores()), display).run(request)
     if request:
         display.note("The sweep is saved. Run the same command again to continue it.")
     request.pass_on()
@@ -74,12 +74,12 @@ def run_lone_trial(experiment: Experiment, sweep: Path, label: str, display: Dis
 
 
 class Pool:
-    def __init__(self, tables: list[Table], display: Display) -> None:
+    def __init__(self, lineups: list[Lineup], display: Display) -> None:
         self.display, self.cores = display, available_cores()
-        self.queue = deque(tables)
+        self.queue = deque(lineups)
         self.workers: list[Worker] = []
-        for table in tables:
-            table.record()
+        for lineup in lineups:
+            lineup.record()
 
     def run(self, request: StopRequest) -> None:
         try:
@@ -102,12 +102,12 @@ class Pool:
             for worker in self.workers:
                 stop(worker.process)
 
-    def _has_room(self, table: Table) -> bool:
-        tables = [table, *(worker.table for worker in self.workers)]
-        return len(tables) == 1 or (
-            sum(each.threads for each in tables) <= self.cores
-            and sum(each.memory for each in tables) <= usable_memory()
-            and sum(each.runs_alone for each in tables) <= 1
+    def _has_room(self, lineup: Lineup) -> bool:
+        lineups = [lineup, *(worker.lineup for worker in self.workers)]
+        return len(lineups) == 1 or (
+            sum(each.threads for each in lineups) <= self.cores
+            and sum(each.memory for each in lineups) <= usable_memory()
+            and sum(each.runs_alone for each in lineups) <= 1
         )
 
     def _relay(self, worker: Worker) -> bool:
@@ -123,22 +123,22 @@ class Pool:
 
     def _recover(self, worker: Worker) -> None:
         """Fail the member that killed the process. Its fellows go on from their checkpoints."""
-        table, seat = worker.table, worker.pulse.seat
-        unfinished = [trial for trial in table.trials if trial.status == "interrupted"]
-        if seat == NOBODY and len(unfinished) > 1:  # Alone, each shows whether it was the cause.
-            retries = [Table([trial], table.threads) for trial in unfinished]
+        lineup, index = worker.lineup, worker.pulse.member
+        unfinished = [trial for trial in lineup.trials if trial.status == "interrupted"]
+        if index == NOBODY and len(unfinished) > 1:  # Alone, each shows whether it was the cause.
+            retries = [Lineup([trial], lineup.threads) for trial in unfinished]
             for retry in retries:
                 retry.record()
             self.queue.extend(retries)
             return
         for culprit in unfinished:
-            if seat == NOBODY or culprit is table.seats[seat]:
+            if index == NOBODY or culprit is lineup.members[index]:
                 self._fail(culprit, worker)
-        seats = [
-            trial if trial and trial.status == "interrupted" else None for trial in table.seats
+        members = [
+            trial if trial and trial.status == "interrupted" else None for trial in lineup.members
         ]
-        if any(seats):
-            self.queue.appendleft(Table(seats, table.threads))
+        if any(members):
+            self.queue.appendleft(Lineup(members, lineup.threads))
 
     def _fail(self, trial: Trial, worker: Worker) -> None:
         code = worker.process.exitcode or 0

@@ -13,12 +13,12 @@ from typing import Any
 from purerl.core.errors import PurerlError
 from purerl.core.paths import pinned, working_folder
 from purerl.sweep.afresh import spawn
-from purerl.sweep.seating import Table
+from purerl.sweep.grouping import Lineup
 from purerl.system.allocator import keep_freed_memory
 from purerl.system.isolation import isolated
-from purerl.training.loop import Population, Seat
-from purerl.training.processes import can_fork, fork
-from purerl.training.signals import StopRequest
+from purerl.system.processes import can_fork, fork
+from purerl.system.stopping import StopRequest
+from purerl.training.population import Population, Seat
 from purerl.training.watchdog import NOBODY, Pulse
 
 REPORT_SECONDS = 0.2
@@ -57,29 +57,33 @@ class RemoteListener:
 
 
 class Worker:
-    def __init__(self, table: Table) -> None:
-        self.table = table
+    def __init__(self, lineup: Lineup) -> None:
+        self.lineup = lineup
         self.pulse = multiprocessing.RawValue(Pulse, NOBODY)
         self.pipe, theirs = multiprocessing.Pipe(duplex=False)
         start = fork if can_fork() else spawn
-        self.process = start(functools.partial(_train, table, working_folder()), theirs, self.pulse)
+        self.process = start(
+            functools.partial(_train, lineup, working_folder()), theirs, self.pulse
+        )
         theirs.close()
 
 
-def _train(table: Table, folder: Path, pipe: Connection, pulse: Pulse) -> None:
+def _train(lineup: Lineup, folder: Path, pipe: Connection, pulse: Pulse) -> None:
     # Ctrl-C reaches the sweep's process too, which passes it on as SIGTERM.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     keep_freed_memory()
     listener = RemoteListener(pipe)
     with pinned(folder), isolated(), contextlib.ExitStack() as claims:
-        seats: list[Seat] = [None] * len(table.seats)
-        for index, trial in enumerate(table.seats):
+        members: list[Seat] = [None] * len(lineup.members)
+        for index, trial in enumerate(lineup.members):
             try:
                 if trial:
                     claims.enter_context(trial.folder.claimed())
-                    seats[index] = trial.plan, trial.folder
+                    members[index] = trial.plan, trial.folder
             except PurerlError as error:
                 listener.note(str(error))
-        if any(seats):
-            Population(seats, listener, table.threads, pulse).train(StopRequest([signal.SIGTERM]))
+        if any(members):
+            Population(members, listener, lineup.threads, pulse).train(
+                StopRequest([signal.SIGTERM])
+            )

@@ -11,19 +11,19 @@ import numpy as np
 import torch
 
 from purerl.core.actions import environment_action, uniform_action
-from purerl.core.noise import random_stream
+from purerl.core.noise import seeded_rng
 from purerl.core.spaces import Array
 from purerl.core.spec import Spec
 from purerl.core.trees import tree_map
 from purerl.envs.matches import Matches, Rival
-from purerl.envs.source import Board, Outcomes, Source
+from purerl.envs.source import Outcomes, Source, TimeStep
 from purerl.envs.task import Task
 from purerl.runs.policy import Policy, sample_noise
 from purerl.training.lockstep import select
 
 MOST_COPIES = 32
-Watcher = Callable[[Source, Board, Array], None]
-"""Called after each tick with the source, the board that was acted on, and the live slots."""
+Watcher = Callable[[Source, TimeStep, Array], None]
+"""Called after each tick with the source, the timestep that was acted on, and the live slots."""
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Evaluation:
 
 
 class Player:
-    """Fills in a board's actions, with a policy or uniformly at random."""
+    """Fills in a timestep's actions, with a policy or uniformly at random."""
 
     def __init__(
         self,
@@ -65,29 +65,31 @@ class Player:
             deterministic,
             generator,
         )
-        self.board = Board.empty(spec, slots)
-        self._tensors = tree_map(torch.from_numpy, self.board)
+        self.timestep = TimeStep.empty(spec, slots)
+        self._tensors = tree_map(torch.from_numpy, self.timestep)
         memory = policy.agent.nets.new_memory(slots) if policy else {}
         self._memory = {name: value for name, value in memory.items() if name != "critic"}
 
     @torch.inference_mode()
     def act(self) -> None:
-        board = self._tensors
+        timestep = self._tensors
         noise = (
             None
             if self.policy and self.deterministic
-            else sample_noise(self.spec, len(board.start), self.generator)
+            else sample_noise(self.spec, len(timestep.start), self.generator)
         )
         if self.policy is None:
             parts = environment_action(
-                self.spec, uniform_action(self.spec, noise or {}, board.mask)
+                self.spec, uniform_action(self.spec, noise or {}, timestep.mask)
             )
         else:
-            memory = select(board.start, tree_map(torch.zeros_like, self._memory), self._memory)
-            parts, after = self.policy.act_on_batch(board.observation, board.mask, memory, noise)
-            self._memory = select(board.acting, after, self._memory)
-        for array, part in zip(self.board.action, parts, strict=True):
-            array[self.board.acting] = part.numpy()[self.board.acting]
+            memory = select(timestep.start, tree_map(torch.zeros_like, self._memory), self._memory)
+            parts, after = self.policy.act_on_batch(
+                timestep.observation, timestep.mask, memory, noise
+            )
+            self._memory = select(timestep.acting, after, self._memory)
+        for array, part in zip(self.timestep.action, parts, strict=True):
+            array[self.timestep.acting] = part.numpy()[self.timestep.acting]
 
 
 def play_episodes(
@@ -109,7 +111,7 @@ def play_episodes(
     `None` for a policy is a random player. A watcher sees one copy at a time. The copies are
     built from `run_seed`, as training's were, and their episodes come from `seed`.
     """
-    generator = random_stream(seed, "evaluation")
+    generator = seeded_rng(seed, "evaluation")
     most = 1 if watch else MOST_COPIES if task.is_light else task.copies
     copies = (
         task.copies if task.kind == "vector" else math.ceil(episodes / math.ceil(episodes / most))
@@ -151,10 +153,10 @@ def open_with_players(
     if own.rival:
         theirs = task.teams[own.rival]
         other = Player(theirs.spec, copies * theirs.seats, opponent, deterministic, generator)
-        rival = Rival(other.spec, other.board, other.act)
+        rival = Rival(other.spec, other.timestep, other.act)
     outcomes = Outcomes.empty(own.spec, 1, copies * own.seats)
     with contextlib.closing(
-        task.open(team, player.board, outcomes, rival, **env_arguments)
+        task.open(team, player.timestep, outcomes, rival, **env_arguments)
     ) as source:
         yield source, player
 
@@ -172,7 +174,7 @@ def _play_round(
     returns = np.zeros(len(live))
     for _ in range(max_steps or 100_000):
         player.act()
-        before = tree_map(np.copy, source.board) if watch else source.board
+        before = tree_map(np.copy, source.timestep) if watch else source.timestep
         outcomes.clear()
         source.step(0)
         source.final_infos.clear()

@@ -15,9 +15,9 @@ from purerl.core.errors import PurerlError, first_line
 from purerl.runs.checkpoints import Checkpoints
 from purerl.runs.files import write_file
 from purerl.runs.folder import RunFolder
-from purerl.runs.wandb_mirror import WandbMirror
+from purerl.runs.wandb_logger import WandbLogger
+from purerl.system.progress import Listener
 from purerl.training.member import Member
-from purerl.training.progress import Listener
 from purerl.training.scores import Scores
 
 EVALUATIONS_PER_RUN = 5
@@ -43,7 +43,7 @@ class Journal:
         self.name = str(folder.path)
         self.error: Exception | None = None
         self.ended = False
-        self.mirror: WandbMirror | None = None
+        self.wandb: WandbLogger | None = None
         self.summary: dict[str, Any] = {
             "env_steps": 0,
             "compiled": False,
@@ -62,7 +62,7 @@ class Journal:
             self._write_config()
             self.folder.write_summary(self.summary)
         if (wandb := self.experiment.wandb).mode != "disabled":
-            self.mirror = WandbMirror(
+            self.wandb = WandbLogger(
                 **wandb.model_dump(),
                 run_id=self.summary["run_id"],
                 folder=self.folder.path,
@@ -142,7 +142,7 @@ class Journal:
             self.summary |= {"eval_return": score.mean, "eval_cut_off": score.cut_off}
         self.summary["status"] = "finished" if done else "interrupted"
         self._write_summary(member)
-        if self.mirror:  # The checkpoint would also upload the optimiser and the environments.
+        if self.wandb:  # The checkpoint would also upload the optimiser and the environments.
             write_file(self.checkpoints.policy, member.policies_as_data())
         self._end(self.checkpoints.policy)
 
@@ -167,13 +167,13 @@ class Journal:
         self._end()
 
     def close(self) -> None:
-        if self.mirror:
-            self.mirror.wait()
+        if self.wandb:
+            self.wandb.wait()
 
     def _end(self, policy: Path | None = None) -> None:
         self.ended = True
-        if self.mirror:
-            self.mirror.finish(self.summary, policy, failed=self.error is not None)
+        if self.wandb:
+            self.wandb.finish(self.summary, policy, failed=self.error is not None)
         self.listener.end(self.name, self.summary["status"])
 
     def _log(self, member: Member, evaluate: bool) -> None:
@@ -190,8 +190,8 @@ class Journal:
             self.folder.rewind_metrics(member.env_steps - 1)
         row |= scores
         self.folder.append_metrics(row)
-        if self.mirror:
-            self.mirror.log(row)
+        if self.wandb:
+            self.wandb.log(row)
         self._logged_steps = self._speed_steps = member.env_steps
         self._logged_at = time.perf_counter()
 

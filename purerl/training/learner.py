@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from purerl.algos.agent import Agent, Prepared
+from purerl.compiler import Kernel
 from purerl.core.errors import PurerlError
 from purerl.core.state import Batch, Numbers, State
 from purerl.core.trees import tree_index, tree_leaves, tree_map
 from purerl.envs.tensor import TensorEnv
 from purerl.runs.checkpoints import Checkpoints
-from purerl.training.compiler import Kernel
 from purerl.training.lockstep import Lockstep, Mirror, assign
 from purerl.training.rollout import Collector, as_batch
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from purerl.compiler import BFloat16Matmuls, Kernel
 from purerl.core.noise import Draw
 from purerl.core.trees import Tree, tree_index, tree_leaves, tree_map, tree_replace
-from purerl.training.compiler import BFloat16Products, Kernel
 
 
 class Mirror(Generic[Tree]):
@@ -68,7 +68,7 @@ class Lockstep:
         self, members: int, device: torch.device, vmap: bool = True, bf16: bool = False
     ) -> None:
         self.members, self.device, self.vmap = members, device, vmap
-        self.precision = BFloat16Products if bf16 else contextlib.nullcontext
+        self.precision = BFloat16Matmuls if bf16 else contextlib.nullcontext
 
     def repeat(self, tree: Tree) -> Tree:
         """A copy of the tree for each member, on the device."""

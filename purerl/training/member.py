@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from purerl.core.errors import PurerlError
-from purerl.core.noise import random_stream
+from purerl.core.noise import seeded_rng
 from purerl.core.spec import Spec
 from purerl.core.state import State
 from purerl.core.trees import tree_index, tree_leaves
@@ -30,7 +30,7 @@ class Member:
     def __init__(self, plan: Plan, seat: int, learners: dict[str, Learner]) -> None:
         self.plan, self.seat, self.learners = plan, seat, learners
         self.experiment = experiment = plan.experiment
-        self.streams = {purpose: random_stream(experiment.seed, purpose) for purpose in PURPOSES}
+        self.streams = {purpose: seeded_rng(experiment.seed, purpose) for purpose in PURPOSES}
         self.env_steps = 0
         self.team_steps = dict.fromkeys(learners, 0)
         self.team = next(iter(learners))
@@ -205,7 +205,7 @@ class Member:
             learner.set_numbers(self.seat, self.numbers(team))
             if self.sides:
                 self.sides[team].load_state_dict(own["self_play"])
-        self.learners[self.team].collector.board.download()
+        self.learners[self.team].collector.timestep.download()
         return self._reopen(saved)
 
     def close(self) -> None:
@@ -233,7 +233,7 @@ class Member:
     def _buffers(self, team: str) -> Any:
         learner = self.learners[team]
         buffers = {
-            "board": learner.collector.board.device,
+            "board": learner.collector.timestep.device,
             "carry": learner.collector.carry,
             "totals": learner.totals.device,
         }
@@ -249,7 +249,7 @@ class Member:
             rival = self._opponent(self.team).rival if self.sides else None
             self.source = task.open(
                 self.team,
-                collector.board.members[self.seat],
+                collector.timestep.members[self.seat],
                 collector.outcomes.members[self.seat],
                 rival,
                 run_seed=self.experiment.seed,
@@ -261,6 +261,6 @@ class Member:
             self._opponent(self.team).take_seat(self.env_steps)
         if self.source:
             self.source.reset(int(self.streams["resets"].integers(2**63)))
-            self.learners[self.team].collector.board.upload()
+            self.learners[self.team].collector.timestep.upload()
         else:
             self.learners[self.team].collector.reset_world(self.seat, self.streams["resets"])

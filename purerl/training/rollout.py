@@ -14,7 +14,7 @@ from purerl.core.spaces import nest
 from purerl.core.spec import MASK_KEY, Spec
 from purerl.core.state import Batch, Memory, Numbers, Observation, State
 from purerl.core.trees import tree_index, tree_map
-from purerl.envs.source import Board, Outcomes
+from purerl.envs.source import Outcomes, TimeStep
 from purerl.envs.tensor import TensorEnv
 from purerl.training.lockstep import Lockstep, assign, read_row, select, write_row
 
@@ -67,7 +67,7 @@ class Collector:
     ) -> None:
         self.agent, self.time, self.slots, self.env = agent, time, slots, tensor_env
         spec = agent.spec
-        self.board = lockstep.mirror(Board.empty(spec, slots))
+        self.timestep = lockstep.mirror(TimeStep.empty(spec, slots))
         self.outcomes = lockstep.mirror(Outcomes.empty(spec, time, slots))
         self.decisions = lockstep.mirror(Decisions.empty(spec, time, slots))
         self.rollouts = [
@@ -92,17 +92,19 @@ class Collector:
             Carry(row, memory, torch.zeros(slots, spec.action_size), world)
         )
         self.noise = lockstep.noise(draws, time)
-        buffers = [each.device for each in (self.board, self.decisions, self.outcomes, self.noise)]
+        buffers = [
+            each.device for each in (self.timestep, self.decisions, self.outcomes, self.noise)
+        ]
         self.kernel = lockstep.kernel("act", self._tick, (state, numbers, self.carry, *buffers))
 
     def tick(self) -> None:
-        self.board.upload()
+        self.timestep.upload()
         self.kernel.run()
-        self.board.download()
+        self.timestep.download()
 
     def ticker(self) -> Callable[[], Any]:
         """`tick`, less its copies where there are none to make."""
-        return self.tick if self.board.is_apart else self.kernel.run
+        return self.tick if self.timestep.is_apart else self.kernel.run
 
     def reset_world(self, seat: int, generator: np.random.Generator) -> None:
         """Begin an episode in each of a member's copies of the tensor environment."""
@@ -111,41 +113,48 @@ class Collector:
         state, age = tree_index(self.carry.world, seat)
         assign(state, self.env.reset(noise))
         age.zero_()
-        board = tree_index(self.board.device, seat)
-        assign((board.observation, board.mask), self._observe(state))
-        self.board.download()
+        timestep = tree_index(self.timestep.device, seat)
+        assign((timestep.observation, timestep.mask), self._observe(state))
+        self.timestep.download()
 
     def _tick(
         self,
         state: State,
         numbers: Numbers,
         carry: Carry,
-        board: Board,
+        timestep: TimeStep,
         decisions: Decisions,
         outcomes: Outcomes,
         noise: Noise,
     ) -> None:
         noise = read_row(noise, carry.row)
-        memory = select(board.start, tree_map(torch.zeros_like, carry.memory), carry.memory)
-        chosen = self.agent.act(state, board.observation, board.mask, memory, noise, numbers)
-        action, memory = select(board.acting, chosen, (carry.action, carry.memory))
+        memory = select(timestep.start, tree_map(torch.zeros_like, carry.memory), carry.memory)
+        chosen = self.agent.act(state, timestep.observation, timestep.mask, memory, noise, numbers)
+        action, memory = select(timestep.acting, chosen, (carry.action, carry.memory))
         write_row(
-            decisions, carry.row, Decisions(board.observation, board.mask, board.start, action)
+            decisions,
+            carry.row,
+            Decisions(timestep.observation, timestep.mask, timestep.start, action),
         )
         # The run stops at NaN, but not before this action would have reached a simulator.
         parts = environment_action(self.agent.spec, action.nan_to_num())
-        new_board, world = board._replace(action=parts), carry.world
+        new_timestep, world = timestep._replace(action=parts), carry.world
         if self.env is not None:
-            new_board, world, outcome = self._simulate(
-                self.env, board, world, parts, noise["world"]
+            new_timestep, world, outcome = self._simulate(
+                self.env, timestep, world, parts, noise["world"]
             )
             write_row(outcomes, carry.row, outcome)
         row = torch.where(carry.row + 1 < self.time, carry.row + 1, 0)
-        assign((board, carry), (new_board, Carry(row, memory, action, world)))
+        assign((timestep, carry), (new_timestep, Carry(row, memory, action, world)))
 
     def _simulate(
-        self, env: TensorEnv, board: Board, world: Any, parts: tuple[Tensor, ...], noise: Tensor
-    ) -> tuple[Board, Any, Outcomes]:
+        self,
+        env: TensorEnv,
+        timestep: TimeStep,
+        world: Any,
+        parts: tuple[Tensor, ...],
+        noise: Tensor,
+    ) -> tuple[TimeStep, Any, Outcomes]:
         state, age = world
         reset_noise, step_noise = noise[:, : env.reset_noise], noise[:, env.reset_noise :]
         state, reward, terminated = env.step(state, nest(env.action_space, parts), step_noise)
@@ -159,7 +168,7 @@ class Collector:
         ended = terminated | truncated
         world = select(ended, (env.reset(reset_noise), torch.zeros_like(age)), (state, age))
         observation, mask = self._observe(world[0])
-        return board._replace(observation=observation, mask=mask, start=ended), world, outcome
+        return timestep._replace(observation=observation, mask=mask, start=ended), world, outcome
 
     def _observe(self, state: Any) -> tuple[Observation, Tensor | None]:
         assert self.env is not None

@@ -14,13 +14,13 @@ from purerl.runs.fingerprinting import ARRAY, provenances
 from purerl.runs.folder import RunFolder
 from purerl.runs.provenance import MIXED, Provenance, differences, flat_settings, listed
 from purerl.runs.reading import read_experiment
+from purerl.system.processes import available_cores
+from purerl.system.progress import Listener
+from purerl.system.stopping import StopRequest
 from purerl.training.inheriting import with_origins_network
 from purerl.training.journal import resume_command
-from purerl.training.loop import Population
 from purerl.training.plan import Plan
-from purerl.training.processes import available_cores
-from purerl.training.progress import Listener
-from purerl.training.signals import StopRequest
+from purerl.training.population import Population
 
 FREE_ON_RESUME = ("total_steps", "eval", "compile", "threads", "device")
 

@@ -53,7 +53,7 @@ class Side:
         self.collector = Collector(
             alone, learner.agent, self._stacked, self._numbers, 1, learner.slots
         )
-        self.rival = Rival(learner.agent.spec, self.collector.board.members[0], self._act)
+        self.rival = Rival(learner.agent.spec, self.collector.timestep.members[0], self._act)
 
     def keep_snapshot(self, own_steps: int) -> None:
         """Add the present weights to the pool, if it is time."""

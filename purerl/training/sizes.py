@@ -13,8 +13,8 @@ import torch
 from purerl.config import Experiment
 from purerl.core.errors import PurerlError, first_line
 from purerl.envs.task import Task
+from purerl.system.processes import fork
 from purerl.training.footprint import Footprint
-from purerl.training.processes import fork
 
 USABLE_SHARE = 0.85
 MOST_IN_A_ROW = 10_000_000

@@ -35,7 +35,7 @@ class Pulse(ctypes.Structure):
     """What a population shares with the process that started it."""
 
     _fields_ = (
-        ("seat", ctypes.c_int),  # Of the member whose own code is running, or NOBODY.
+        ("member", ctypes.c_int),  # Of the member whose own code is running, or NOBODY.
         ("stopping", ctypes.c_bool),  # A signal's handler cannot run while native code hangs.
         ("deadline", ctypes.c_double),  # The earliest member's, or 0.
         ("looked_at", ctypes.c_double),

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import purerl
-from purerl.core.noise import random_stream
+from purerl.core.noise import seeded_rng
 from purerl.core.statistics import Moments, masked_mean, standardize
 from purerl.core.trees import flatten_time, hard_update, polyak
 
@@ -70,5 +70,5 @@ def test_schedules_scale_their_numbers_and_rates_follow_the_main_one():
 
 
 def test_no_two_seeds_or_purposes_share_a_stream():
-    draws = [random_stream(seed, purpose).random(50) for seed in (0, 1) for purpose in ("a", "b")]
+    draws = [seeded_rng(seed, purpose).random(50) for seed in (0, 1) for purpose in ("a", "b")]
     assert len(np.unique(draws)) == 200

@@ -10,7 +10,7 @@ from tests.helpers import assert_same_bits
 NOTEBOOK = """
 import gymnasium, torch, purerl
 from gymnasium.envs.classic_control import CartPoleEnv
-from purerl.training.processes import forks_can_take_gradients
+from purerl.system.processes import forks_can_take_gradients
 
 print("begun", flush=True)
 torch.utils.backend_registration._setup_privateuseone_for_python_backend()  # Stands for a GPU.

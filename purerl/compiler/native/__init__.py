@@ -1,0 +1,1 @@
+"""The native runner: Inductor writes the loops, and purerl builds, caches and calls them."""

@@ -1,0 +1,69 @@
+"""Running the C++ compiler, with the flags that Inductor would give it."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import torch
+
+from purerl.compiler.cache import Entry, digest, machine
+
+HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>\n#include <Python.h>\n#include <sstream>\n"
+FLAGS = {"cpp.vec_isa_ok": True, "cpp.enable_floating_point_contract_flag": "fast"}
+
+
+def compiler_name() -> str:
+    return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+
+
+def missing_tool() -> str | None:
+    if not shutil.which(compiler_name()):
+        return f"there is no C++ compiler ({compiler_name()})"
+    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        return "Python's headers are not installed (on Debian and Ubuntu: python3-dev)"
+    return None
+
+
+def precompiled_header() -> Path:
+    """Torch's headers take longer to compile than a program's loops, so that is done only once."""
+    compiler = Path(shutil.which(compiler_name()) or "").resolve()
+    entry = Entry(
+        digest(machine(), torch.__file__, compiler, compiler.stat().st_mtime, FLAGS, HEADER)
+    )
+    header = entry.folder / "header.h"
+    with entry.lock():
+        if entry.notes() is None:
+            header.write_text(HEADER)
+            entry.seal([header, _compile(header, header.name, precompiling=True)], {})
+    return header
+
+
+def build_library(library: Path, cpp: str) -> None:
+    source = library.with_suffix(".cpp")
+    source.write_text(cpp)
+    _compile(source, library.stem, header=precompiled_header())
+
+
+def _compile(
+    source: Path, name: str, *, precompiling: bool = False, header: Path | None = None
+) -> Path:
+    # Imported late, as a warm start does without the compiler.
+    from torch._inductor import config, cpp_builder, cpu_vec_isa
+
+    with config.patch(FLAGS):
+        options = cpp_builder.CppTorchDeviceOptions(
+            vec_isa=cpu_vec_isa.pick_vec_isa(), device_type="cpu", precompiling=precompiling
+        )
+        options.precompiled_header = shlex.quote(str(header)) if header else None
+        builder = cpp_builder.CppBuilder(name, source.name, options, ".")
+    # The builder's own run would split a folder's name at its spaces.
+    command = shlex.split(builder.get_command_line())
+    result = subprocess.run(command, cwd=source.parent, capture_output=True, text=True)
+    if result.returncode:
+        errors = [line for line in result.stderr.splitlines() if "error" in line]
+        raise RuntimeError(errors[0] if errors else f"{command[0]} exited with {result.returncode}")
+    return source.parent / builder.get_target_file_path()

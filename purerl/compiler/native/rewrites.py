@@ -1,0 +1,117 @@
+"""Operations that the CPU does faster when spelled another way. Each is exact to rounding."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._inductor.test_operators
+from torch import Tensor
+from torch._inductor.inductor_prims import force_stride_order
+
+from purerl.compiler.matmuls import suits_onednn
+
+aten = torch.ops.aten
+stored: Callable[[Tensor], Tensor] = torch.ops._inductor_test.realize.default
+"""Has Inductor keep a value in memory, where it would fold its formula into each reader."""
+
+# The [13/6] rational approximation that Eigen and XLA use, highest power first.
+TANH_ODD = (
+    -2.76076847742355e-16, 2.00018790482477e-13, -8.60467152213735e-11, 5.12229709037114e-08,
+    1.48572235717979e-05, 6.37261928875436e-04, 4.89352455891786e-03,
+)  # fmt: skip
+TANH_EVEN = (1.19825839466702e-06, 1.18534705686654e-04, 2.26843463243900e-03, 4.89352518554385e-03)
+TANH_SATURATES = 7.90531110763549805
+THIN, THIN_ON_THREADS = 4, 16
+NARROW = 24
+FEWEST_SAMPLES, MOST_WEIGHTS = 64, 2**17
+"""For each thread, in a matmul that is shared out by its samples."""
+
+
+def _polynomial(x: Tensor, coefficients: tuple[float, ...]) -> Tensor:
+    total = x * coefficients[0] + coefficients[1]
+    for coefficient in coefficients[2:]:
+        total = total * x + coefficient
+    return total
+
+
+def tanh(x: Tensor) -> Any:
+    if x.dtype != torch.float32:
+        return NotImplemented
+    x = x.clamp(-TANH_SATURATES, TANH_SATURATES)
+    square = x * x
+    return _laid_out(x * _polynomial(square, TANH_ODD) / _polynomial(square, TANH_EVEN))
+
+
+def _laid_out(x: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
+    """Contiguous in memory. Inductor would fold a plain `contiguous()` into strided loads."""
+    model = torch.empty(x.shape, device="meta", memory_format=layout)
+    return force_stride_order(x, model.stride())  # type: ignore[no-any-return]
+
+
+def _by_thread(left: Tensor, right: Tensor, threads: int) -> Any:
+    """Each thread takes the samples that it has in the loops around, so they stay in its cache."""
+    (rows, inner), columns = left.shape, right.shape[1]
+    over_samples = left.stride(0) == 1  # A weight's gradient sums over them.
+    samples, weights = (inner, rows * columns) if over_samples else (rows, inner * columns)
+    if samples % threads or samples < FEWEST_SAMPLES * threads or weights > MOST_WEIGHTS:
+        return NotImplemented
+    if over_samples:
+        shares = left.mT.reshape(threads, -1, rows).mT @ right.reshape(threads, -1, columns)
+        return shares.sum(0)
+    return (left.reshape(threads, -1, inner) @ right.expand(threads, -1, -1)).reshape(rows, columns)
+
+
+def matmul(left: Tensor, right: Tensor, *, threads: int) -> Any:
+    """Matmuls that are small or have one small side, at which BLAS is poor."""
+    (rows, inner), columns = left.shape[-2:], right.shape[-1]
+    # As a few multiplications, which fuse with their neighbours, and spare threads a barrier.
+    if inner <= (THIN if threads == 1 else THIN_ON_THREADS):
+        right = _laid_out(right)
+        first, *rest = (left[..., k : k + 1] * right[..., k : k + 1, :] for k in range(inner))
+        return sum(rest, first)
+    if rows == 1 and left.dim() == 3:  # Inductor would do this too, but after `passes.tidy`.
+        return (left.mT * right).sum(1, keepdim=True)
+    if suits_onednn(left, right):  # The rewrites below only make up for MKL.
+        return NotImplemented
+    shared = _by_thread(left, right, threads) if threads > 1 and left.dim() == 2 else NotImplemented
+    if shared is not NotImplemented:
+        return shared
+    if columns < min(rows, NARROW):  # BLAS vectorises along the columns of its result.
+        return (right.mT @ left.mT).mT
+    return NotImplemented
+
+
+def addmm(
+    bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1, *, threads: int
+) -> Any:
+    """BLAS would first copy the bias into every row. Added later, it joins the activation."""
+    if beta != 1 or alpha != 1:
+        return NotImplemented
+    result = matmul(left, right, threads=threads)
+    return (left @ right if result is NotImplemented else result) + bias
+
+
+def _on_channels_last(operation: Any, images: int, groups_at: int) -> Callable[..., Any]:
+    """oneDNN would otherwise reorder each image on its way in and out."""
+
+    def rewritten(*arguments: Any) -> Any:
+        first, rest = arguments[:images], arguments[images:]
+        done = all(x.is_contiguous(memory_format=torch.channels_last) for x in first)
+        if done or first[0].dim() != 4 or arguments[groups_at] != 1:
+            return NotImplemented
+        return operation(*(_laid_out(x, torch.channels_last) for x in first), *rest)
+
+    return rewritten
+
+
+def cpu_rewrites(threads: int) -> dict[Any, Callable[..., Any]]:
+    forward, backward = aten.convolution.default, aten.convolution_backward.default
+    return {
+        aten.tanh.default: tanh,
+        aten.mm.default: functools.partial(matmul, threads=threads),
+        aten.bmm.default: functools.partial(matmul, threads=threads),
+        aten.addmm.default: functools.partial(addmm, threads=threads),
+        forward: _on_channels_last(forward, 2, 8),
+        backward: _on_channels_last(backward, 3, 9),
+    }

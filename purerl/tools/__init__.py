@@ -1,0 +1,1 @@
+"""What is done with settings or a run other than training: check, bench, play, export, report."""

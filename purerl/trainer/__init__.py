@@ -1,0 +1,1 @@
+"""One iteration of training as a pure function, and the pieces that it is made of."""

@@ -1,0 +1,176 @@
+import json
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import purerl
+from purerl.compiler import (
+    Kernel,
+    cuda,
+    inductor,
+)
+from purerl.core.trees import tree_leaves
+from purerl.envs.classic import TWINS
+from purerl.system import processes, sizes
+from purerl.training.lockstep import Mirror
+from tests.algos.test_purity import EVERYTHING
+from tests.compiler.test_compiler import CASES, after_learning
+from tests.helpers import assert_same_bits, assert_trees_close, collected, command, metrics
+
+
+@pytest.mark.slow
+def test_the_warm_up_for_a_cuda_graph_leaves_the_tensors_as_they_were(monkeypatch):
+    monkeypatch.setattr(cuda, "capture", lambda call, device: (call(), call)[1])
+    count = torch.zeros(2)
+    kernel = Kernel("count", lambda x: x.add_(1) is None or None, [count])
+    assert cuda.compile_and_capture([kernel], [inductor.trace(kernel, 1)]) is None
+    assert count.tolist() == [0, 0]
+    kernel.run()
+    assert count.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("case", [*CASES, *TWINS, "every signal"])
+def test_no_kernel_reads_a_value_or_mixes_in_a_tensor_of_the_host(tmp_path, case):
+    """Either would break a CUDA graph. Tensors on the meta device have no values to read."""
+    plain = EVERYTHING if case == "every signal" else {"env": {"id": case}}
+    members, settings = CASES.get(case, (1, plain | {"algo": {"rollout_steps": 4}}))
+    seen = set()
+
+    class Devices(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+            seen.update(x.device.type for x in tensors if x.dim())
+            return op(*args, **(kwargs or {}))
+
+    for kernel in collected(tmp_path, members, **settings).kernels:
+        elsewhere = [tensor.to("meta") for tensor in kernel.tensors]
+        with Devices():
+            kernel.call(*elsewhere)
+    assert seen == {"meta"}
+
+
+# Unlike `is_available`, counting leaves CUDA able to start in a fork.
+needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", CASES)
+def test_cuda_graphs_equal_the_cpu(tmp_path, monkeypatch, case):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    members, settings = CASES[case]
+    on_gpu = after_learning(
+        tmp_path / "gpu", members, settings | {"device": "cuda", "compile": True}
+    )
+    on_cpu = after_learning(tmp_path / "cpu", members, settings)
+    assert_trees_close(on_gpu, on_cpu, atol=1e-4, rtol=1e-2, check_device=False)
+
+
+@needs_gpu
+def test_a_sweep_trains_as_one_population_on_the_gpu():
+    settings = ["seed=range(32)", "device=cuda", "compile=true", "total_steps=2048"]
+    command("train", "-m", *settings, "run_dir=sweep")
+    summaries = [json.loads(path.read_text()) for path in Path("sweep").glob("*/summary.json")]
+    assert [(each["status"], each["population"]) for each in summaries] == [("finished", 32)] * 32
+
+
+@needs_gpu
+@pytest.mark.parametrize("algo", ["ppo", {"name": "sac", "warmup_steps": 64}])
+def test_a_run_moves_between_gpu_and_cpu(train, algo):
+    run = train(algo, "Pendulum-v1", device="cuda", compile=True, total_steps=1_024)
+    assert all(
+        leaf.is_cpu and leaf.isfinite().all() for leaf in tree_leaves(purerl.load(run.dir).params)
+    )
+    assert (
+        purerl.resume(run.dir, device="cpu", compile=False, total_steps=1_032).summary["status"]
+        == "finished"
+    )
+
+
+@pytest.mark.parametrize(
+    "algo", [{"rollout_steps": 8}, {"name": "sac", "warmup_steps": 64, "updates_per_step": 0.1}]
+)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": {"backend": "gymnasium"}},
+        {"env": {"backend": "tensor"}},
+        {"env": "classic/tictactoe-v3", "self_play": {}},
+    ],
+)
+def test_a_device_with_memory_of_its_own_gets_every_copy_that_it_needs(
+    train, monkeypatch, algo, settings
+):
+    """As on a GPU, the kernels' tensors are not the host's arrays."""
+    settings = settings | {"net": {"hidden": [8], "image_layout": "flat"}}
+    shared = train(algo, total_steps=192, **settings)
+    monkeypatch.setattr(Mirror, "place", staticmethod(lambda tensor, device: tensor.clone()))
+    apart = purerl.resume(train(algo, total_steps=128, **settings).dir, total_steps=192)
+    assert_same_bits(shared.dir, apart.dir)
+    assert shared.summary["train_return"] == apart.summary["train_return"]
+
+
+def test_a_paused_member_logs_no_metrics_of_discarded_updates(monkeypatch):
+    """The members change teams at different times, so each sits out some of the other's updates."""
+
+    def logged(folder):
+        runs = purerl.train_many(
+            [{"self_play": {"team_change": steps}} for steps in (64, 160)],
+            algo={"rollout_steps": 8},
+            env="tests.games:Quiz",
+            net={"hidden": [8]},
+            total_steps=512,
+            compile=False,
+            eval={"episodes": 0},
+            log={"every": 1},
+            run_dir=folder,
+        )
+        assert [run.summary["population"] for run in runs] == [2, 2]
+        rows = (row for run in runs for row in metrics(run.dir))
+        return [{key: value for key, value in row.items() if "train/" in key} for row in rows]
+
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: [0], raising=False)  # One worker.
+    shared = logged("shared")
+    monkeypatch.setattr(Mirror, "place", staticmethod(lambda tensor, device: tensor.clone()))
+    assert any(shared) and logged("apart") == shared
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A stand-in for CUDA, which cannot start in a fork of a process that has touched it."""
+    users = set()
+
+    def is_available():
+        users.add(os.getpid())
+        return True
+
+    def properties(device):
+        if is_available() and len(users) > 1:
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+        return SimpleNamespace(total_memory=10**10)
+
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    monkeypatch.setattr(torch.Tensor, "backward", lambda _: None)  # A real GPU's threads aside.
+    sizes._gpu_memory.cache_clear()
+    yield
+    sizes._gpu_memory.cache_clear()
+
+
+def test_a_gpu_is_usable_after_asking_whether_there_is_one(gpu, capfd):
+    torch.cuda.is_available()
+    assert sizes.usable_memory("cuda") == 8.5e9
+    assert not processes.can_fork()
+    assert capfd.readouterr().err == ""
+
+
+def test_looking_at_a_gpu_leaves_the_process_able_to_fork(gpu):
+    assert processes.can_fork()
+    assert sizes.usable_memory("cuda") == 8.5e9
+    assert processes.can_fork()
