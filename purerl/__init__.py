@@ -15,11 +15,15 @@ if TYPE_CHECKING:
     from purerl.algos.signals.gail import GAIL
     from purerl.algos.signals.rnd import RND
     from purerl.api import evaluate, export, load, play, record, resume, train, train_many
+    from purerl.api.trainer import Trainer
+    from purerl.compiler.loops import scan
+    from purerl.compiler.transforms import jit, vmap
     from purerl.core.errors import PurerlError
+    from purerl.core.trees import stack, unstack
     from purerl.envs.config import Env
     from purerl.envs.tensor import TensorEnv
     from purerl.nets.config import Net
-    from purerl.runs.policy import Policy
+    from purerl.trainer.policy import Policy
     from purerl.training.run import Run
 
 # Names are imported on first use, so that `--help`, `report` and environment workers need no torch.
@@ -39,7 +43,11 @@ _HOMES = {
     "envs.config": ["Env"],
     "envs.tensor": ["TensorEnv"],
     "nets.config": ["Net"],
-    "runs.policy": ["Policy"],
+    "trainer.policy": ["Policy"],
+    "api.trainer": ["Trainer"],
+    "compiler.loops": ["scan"],
+    "compiler.transforms": ["jit", "vmap"],
+    "core.trees": ["stack", "unstack"],
     "training.run": ["Run"],
 }
 __all__ = [
@@ -60,14 +68,20 @@ __all__ = [
     "RewardSignal",
     "Run",
     "TensorEnv",
+    "Trainer",
     "evaluate",
     "export",
+    "jit",
     "load",
     "play",
     "record",
     "resume",
+    "scan",
+    "stack",
     "train",
     "train_many",
+    "unstack",
+    "vmap",
 ]
 
 

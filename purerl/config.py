@@ -122,7 +122,7 @@ class Experiment(Settings):
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] = "cpu"
     precision: Literal["float32", "bf16"] = "float32"
     """Of the large matrix products and convolutions in training. Weights stay float32."""
-    compile: Literal["auto", True, False] = "auto"
+    compile: Literal["auto", "torch", True, False] = "auto"
     threads: Size | None = None
     """`None` chooses by the size of an update."""
     eval: Eval = Eval()
@@ -191,11 +191,10 @@ class Experiment(Settings):
         if self.cloning:
             numbers["cloning"] = self.cloning.strength_at(env_steps)
         if isinstance(self.algo, OffPolicy):
-            numbers["warming_up"] = float(env_steps < self.algo.warmup_steps and not self.init_from)
+            numbers["warmup_steps"] = 0 if self.init_from else self.algo.warmup_steps
         return dict(sorted(numbers.items()))
 
     def numbers_vary(self) -> bool:
-        """Apart from the end of a warm-up."""
         scheduled = any(group.schedules() for group in (self.algo, *self.rewards.values()))
         return scheduled or self.cloning is not None
 

@@ -8,8 +8,9 @@ import filelock
 from omegaconf import DictConfig, OmegaConf
 
 from purerl.cli.defaults import CONF, store_option
-from purerl.compiler.cache import cache_folder, digest
+from purerl.compiler.cache import cache_folder
 from purerl.core.errors import PurerlError
+from purerl.core.fingerprints import digest
 from purerl.core.paths import replacing
 
 

@@ -4,14 +4,17 @@ A stale entry would be a silent wrong result, so a key covers all that a program
 entry counts only once its manifest, which is written last, matches its files.
 """
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
 import platform
 import shutil
+import sys
 import sysconfig
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,29 +22,64 @@ import filelock
 import platformdirs
 import torch
 
+from purerl.compiler.lowering import Kernel, Schedule
+from purerl.core.fingerprints import digest
 from purerl.core.paths import absolute, replacing
 
-PACKAGE = Path(__file__).parents[2]
-PROGRAM_SOURCES = ("core", "nets", "algos", "envs", "training")
+PACKAGE = Path(__file__).parents[1]
+PROGRAM_SOURCES = ("core", "compiler", "nets", "algos", "envs", "trainer", "training")
 
 
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+class CannotCompileError(Exception):
+    """Its message finishes the sentence "Training eagerly, as ..."."""
+
+
+def cpp_compiler() -> str:
+    return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+
+
+def require_cpp_compiler() -> None:
+    if not shutil.which(cpp_compiler()):
+        raise CannotCompileError(f"there is no C++ compiler ({cpp_compiler()})")
+    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        raise CannotCompileError(
+            "Python's headers are not installed (on Debian and Ubuntu: python3-dev)"
+        )
 
 
 @functools.cache
-def source_digest() -> str:
-    files = sorted(path for name in PROGRAM_SOURCES for path in (PACKAGE / name).rglob("*.py"))
+def source_digest(*folders: str) -> str:
+    files = sorted(path for name in folders for path in (PACKAGE / name).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
+@functools.cache
 def machine() -> list[Any]:
     features = {k: v for k, v in torch.cpu.get_capabilities().items() if not k.startswith("num_")}
     return [torch.__version__, sysconfig.get_config_var("SOABI"), platform.libc_ver(), features]
 
 
+def key_of(*parts: Any) -> str:
+    return digest(source_digest("compiler"), machine(), str(torch.get_default_dtype()), *parts)
+
+
 def cache_folder() -> Path:
     return absolute(os.environ.get("PURERL_CACHE") or platformdirs.user_cache_dir("purerl"))
+
+
+def schedule(description: Any, trace: Callable[[], tuple[Schedule, Any]]) -> tuple[Schedule, Any]:
+    """What `trace` returns. Taking a gradient imports torch's compiler, which takes a second."""
+    entry = Entry(key_of(source_digest(*PROGRAM_SOURCES), description))
+    path = entry.folder / "schedule.pt"
+    with entry.lock():
+        if entry.is_whole:
+            fields, notes = torch.load(path, weights_only=True)
+            found = Schedule(*fields)
+            return found._replace(kernels=[Kernel(*each) for each in found.kernels]), notes
+        found, notes = trace()
+        torch.save((tuple(found._replace(kernels=list(map(tuple, found.kernels)))), notes), path)  # type: ignore[arg-type]
+        entry.seal([path])
+        return found, notes
 
 
 @functools.cache
@@ -52,35 +90,39 @@ def _spare_folder() -> tempfile.TemporaryDirectory[str]:
 class Entry:
     def __init__(self, key: str) -> None:
         self.folder = cache_folder() / "kernels" / key
-        if self.notes() is None and not self._is_writable():
+        self.is_whole = self._matches_manifest()
+        if not self.is_whole and not self._is_writable():
             self.folder = Path(_spare_folder().name) / key
             self.folder.mkdir(exist_ok=True)
+            self.is_whole = self._matches_manifest()
 
-    def lock(self) -> filelock.BaseFileLock:
-        return filelock.FileLock(self.folder / "lock")
+    def lock(self) -> contextlib.AbstractContextManager[Any]:
+        """For building it. Afterwards `is_whole` says whether another process already has."""
+        return contextlib.nullcontext() if self.is_whole else self._locked()
 
-    def notes(self) -> dict[str, Any] | None:
-        """What was noted while tracing, or `None` if the entry is absent or damaged."""
-        try:
-            manifest = json.loads((self.folder / "manifest.json").read_bytes())
-            whole = all(
-                _checksum(self.folder / name) == value for name, value in manifest["files"].items()
-            )
-            return dict(manifest["notes"]) if whole and manifest["files"] else None
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
-
-    def store(self, files: list[Path], notes: dict[str, Any]) -> None:
+    def store(self, files: list[Path]) -> None:
         for path in files:
             with replacing(self.folder / path.name) as partial:
                 shutil.copy(path, partial)
-        self.seal(files, notes)
+        self.seal(files)
 
-    def seal(self, files: list[Path], notes: dict[str, Any]) -> None:
+    def seal(self, files: list[Path]) -> None:
         """Declare the entry whole."""
-        manifest = {"files": {path.name: _checksum(path) for path in files}, "notes": notes}
         with replacing(self.folder / "manifest.json") as partial:
-            partial.write_text(json.dumps(manifest))
+            partial.write_text(json.dumps({path.name: _checksum(path) for path in files}))
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        with filelock.FileLock(self.folder / "lock"):
+            self.is_whole = self._matches_manifest()
+            yield
+
+    def _matches_manifest(self) -> bool:
+        try:
+            files = json.loads((self.folder / "manifest.json").read_bytes())
+            return bool(files) and all(_checksum(self.folder / k) == v for k, v in files.items())
+        except (OSError, ValueError, AttributeError):
+            return False
 
     def _is_writable(self) -> bool:
         try:

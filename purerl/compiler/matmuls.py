@@ -5,13 +5,14 @@ is half of their speed. oneDNN uses it. Torch sends it a float32 matmul only wit
 bfloat16, which oneDNN takes only on Intel's AMX. That it does not round here is checked.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 aten = torch.ops.aten
 MATMULS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
@@ -44,9 +45,16 @@ def onednn_is_faster() -> bool:
 
 @functools.cache
 def onednn_keeps_float32() -> bool:
-    with _disable_current_modes():
-        last_bit_set = torch.full((256, 256), 1 + 2**-23)
-        return torch.equal(_through_onednn(torch.mm)(last_bit_set, torch.eye(256)), last_bit_set)
+    """Tried on a thread of its own, which no trace that is under way can see."""
+
+    def attempt() -> bool:
+        last_bit_set = torch.full((256, 256), 1 + 2**-23, dtype=torch.float32)
+        unit = torch.eye(256, dtype=torch.float32)
+        return torch.equal(_through_onednn(torch.mm)(last_bit_set, unit), last_bit_set)
+
+    with ThreadPoolExecutor(1) as thread, contextlib.suppress(AttributeError):  # A private name.
+        return thread.submit(attempt).result()
+    return False
 
 
 def _through_onednn(matmul: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -1,71 +1,179 @@
-"""Eager training without the cost of `grad`, `vmap`, modules and pytrees on every call."""
+"""Tracing: noting each operation while a procedure really runs, once, and each loop's body once."""
 
-import functools
-import operator
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_aggregate
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.weak import WeakIdKeyDictionary
 
-from purerl.compiler.matmuls import MATMULS, fastest
+from purerl.compiler.graph import Block, Graph, Operation, Value
+from purerl.core.trees import tree_leaves, tree_map
 
 aten = torch.ops.aten
-MAY_CHANGE_NOTHING = (
-    aten.view.default,
-    aten.expand.default,
-    aten.alias.default,
-    aten.detach.default,
-)
+OBSTACLES = {
+    torch.Tag.data_dependent_output: "it turns a tensor into a Python number",
+    torch.Tag.dynamic_output_shape: "a shape depends on a tensor's values",
+    torch.Tag.nondeterministic_seeded: "it draws random numbers",
+}
+LEAVING_TORCH = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
+
+
+class UntraceableError(Exception):
+    pass
 
 
 class Tape(TorchDispatchMode):
-    """Notes each operation as it really runs. `make_fx` would take a second for the same graph."""
+    """The trace changes none of the inputs: a write to one is noted, and not carried out."""
 
-    def __init__(self) -> None:
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._graph = Graph()
-        self._computed = WeakIdKeyDictionary()
-        self._fixed: dict[int, tuple[Node, Tensor]] = {}
-        """Tensors that outlive a call: the kernel's own, constants, and views of either."""
+        self.obstacle: str | None = None
+        self._values: dict[Any, Value] = {}
+        self._computed: set[StorageWeakRef] = set()
+        self._blocks, self._paused = [Block()], False
+        self._constants: dict[Value, Tensor] = {}
+        self._inputs = [self._values.setdefault(_place(x), _describe(x)) for x in tensors]
+        self._outside = set(self._inputs)
+
+    def record(self, procedure: Callable[[], Sequence[Tensor]]) -> Graph:
+        with _Watch(self), self:
+            results = procedure()
+        values = [self._value(result) for result in results]
+        if self.obstacle:
+            raise UntraceableError(self.obstacle)
+        return Graph(self._blocks[0], self._inputs, self._constants, values)
+
+    @contextlib.contextmanager
+    def loop(self, length: int, count: Tensor | None) -> Iterator[Tensor]:
+        """What runs inside is the body. Yields the iteration's index, as `[1]`."""
+        block = Block(length, None if count is None else self._value(count))
+        self._blocks[-1].steps.append(block)
+        self._blocks.append(block)
+        yield (index := self.buffer(self._first_index, zeroed=True))
+        index.add_(1)
+        self._blocks.pop()
+
+    def buffer(self, make: Callable[[], Tensor], *, zeroed: bool) -> Tensor:
+        """Memory that lasts through the innermost loop, and is `zeroed` before each run of it."""
+        self._paused = True
+        tensor = make()
+        whole = torch.func.debug_unwrap(tensor)
+        self._paused = False
+        value = self._values[_place(whole)] = _describe(whole)
+        if zeroed:
+            outer = self._blocks[-2]
+            zero = Operation(aten.zero_.default, (value,), {}, [value], [value], outer)
+            outer.steps.insert(-1, zero)
+        return tensor
+
+    def _first_index(self) -> Tensor:
+        return torch.zeros(1, dtype=torch.int64, device=self._inputs[0].device)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        function = fastest(op, *args[-2:]) if op in MATMULS else op
-        result = function(*args, **(kwargs or {}))
-        if op is aten.scalar_tensor.default or (op.is_view and args[0] not in self._computed):
-            return result
-        if op in MAY_CHANGE_NOTHING and result.shape == args[0].shape and args[0] in self._computed:
-            self._computed[result] = self._computed[args[0]]
-            return result
-        arguments: Any = map_aggregate((args, kwargs or {}), self._node)
-        node = self._graph.call_function(function, *arguments)
-        if isinstance(result, list | tuple):
-            for index, part in enumerate(result):
-                if isinstance(part, Tensor):
-                    self._computed[part] = self._graph.call_function(
-                        operator.getitem, (node, index)
-                    )
-        elif isinstance(result, Tensor) and id(result) not in self._fixed:
-            self._computed[result] = node
+        kwargs = kwargs or {}
+        if self._paused:
+            return op(*args, **kwargs)
+        if op is aten.lift_fresh.default:  # A literal, which the procedure may go on to change.
+            op = aten.clone.default
+        self._check(op, args)
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        written = _written(op, args, kwargs)
+        operation = Operation(
+            op,
+            *tree_map(lambda x: self._value(x) if isinstance(x, Tensor) else x, (args, kwargs)),
+            [self._value(x) for x in tensors],
+            [self._value(x) for x in written],
+            self._blocks[-1],
+        )
+        if torch.Tag.inplace_view in op.tags:  # It changes a tensor's shape, and not its memory.
+            operation.target, operation.writes = _as_view(op), []
+        self._blocks[-1].steps.append(operation)
+        if any(value.root() in self._outside for value in operation.writes):
+            if op is aten.native_batch_norm.default:
+                self.obstacle = "its batch norm changes an argument"
+            else:
+                return written[0] if op._schema.returns else None
+        result = op(*args, **kwargs)
+        operation.returns_many = isinstance(result, list | tuple)
+        bases = {_place(x)[0]: value for x, value in zip(tensors, operation.reads, strict=True)}
+        for part in result if operation.returns_many else [result]:
+            value = None
+            if isinstance(part, Tensor) and (place := _place(part)) not in self._values:
+                value = self._values[place] = _describe(part)
+                value.maker, value.base = operation, bases.get(place[0])
+                if value.base is None:
+                    self._computed.add(place[0])
+            operation.results.append(value)
         return result
 
-    def playback(self) -> Callable[[], Any]:
-        self._graph.output(None)
-        self._graph.eliminate_dead_code()
-        tensors = [tensor for _, tensor in reversed(self._fixed.values())]
-        forward = torch.inference_mode()(GraphModule({}, self._graph).forward)
-        return functools.partial(forward, *tensors)
+    def _check(self, op: Any, args: Any) -> None:
+        by_number = op is aten.index.Tensor and all(
+            index is None or index.dtype != torch.bool for index in args[1]
+        )
+        # Attention is tagged as random for its dropout, which is off by default.
+        if not by_number and "attention" not in op.name():
+            self.obstacle = next((OBSTACLES[t] for t in op.tags if t in OBSTACLES), self.obstacle)
+        if op is aten.as_strided.default and self._value(args[0]).root().maker:
+            self.obstacle = "it relies on strides, which a compiler may change"
 
-    def _node(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        if value in self._computed:
-            return self._computed[value]
-        if id(value) not in self._fixed:
-            with self._graph.inserting_before():
-                self._fixed[id(value)] = self._graph.placeholder(f"fixed{len(self._fixed)}"), value
-        return self._fixed[id(value)][0]
+    def _value(self, tensor: Tensor) -> Value:
+        if (place := _place(tensor)) not in self._values:
+            if place[0] in self._computed:
+                self.obstacle = (
+                    "it reaches a tensor's memory by other means than torch's operations"
+                )
+            self._values[place] = _describe(tensor)
+            self._constants[self._values[place]] = tensor
+            self._outside.add(self._values[place])
+        return self._values[place]
+
+
+class _Watch(TorchFunctionMode):
+    """For what never reaches the dispatcher."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self.tape = tape
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in LEAVING_TORCH:
+            self.tape.obstacle = "it takes a tensor's values out of torch"
+        if function is torch.nn.functional.one_hot:
+            function = _one_hot
+        return function(*args, **(kwargs or {}))
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Torch's own reads the values to check their range."""
+    count = int(tensor.max()) + 1 if num_classes < 0 else num_classes
+    return (tensor[..., None] == torch.arange(count, device=tensor.device)).long()
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    """Tensors that show the same memory in the same way are one value."""
+    strides = [s if size > 1 else 0 for size, s in zip(tensor.shape, tensor.stride(), strict=True)]
+    storage = StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+    return storage, tensor.shape, tuple(strides), tensor.storage_offset(), tensor.dtype
+
+
+def _describe(tensor: Tensor) -> Value:
+    return Value(tuple(tensor.shape), tensor.stride(), tensor.dtype, str(tensor.device))
+
+
+def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    if op is aten.native_batch_norm.default and args[5]:  # Its schema does not say so.
+        return tree_leaves(args[3:5])
+    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+    changed = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    return tree_leaves([given.get(name) for name in changed])
+
+
+def _as_view(op: Any) -> Any:
+    name, _, overload = op.__name__.partition(".")
+    return getattr(getattr(aten, name.removesuffix("_")), overload, aten.transpose.int)

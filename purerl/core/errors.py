@@ -1,8 +1,11 @@
 """Errors that are the user's to fix, and so are shown without a traceback."""
 
+import contextlib
 import difflib
 import importlib
-from collections.abc import Iterable
+import logging
+import warnings
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 LONGEST_LIST = 300  # Characters.
@@ -34,3 +37,15 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:300]
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Without torch's logs and warnings, where the caller tells in one line what went wrong."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

@@ -2,13 +2,15 @@
 
 import zlib
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from purerl.core.spaces import Array
 from purerl.core.spec import Spec
+from purerl.core.trees import tree_map
 
 Noise = dict[str, Tensor]
 
@@ -19,6 +21,7 @@ class Draw:
 
     kind: Literal["normal", "uniform"]
     shape: tuple[int, ...]
+    dtype: ClassVar[Any] = np.float32
 
     def fill(self, array: Array, generator: np.random.Generator) -> None:
         draw = generator.standard_normal if self.kind == "normal" else generator.random
@@ -32,6 +35,21 @@ def action_noise(spec: Spec, *leading: int) -> dict[str, Draw]:
         "discrete": Draw("uniform", (*leading, spec.choices)),
     }
     return {name: draw for name, draw in draws.items() if draw.shape[-1]}
+
+
+def repeated(requests: Any, times: int) -> Any:
+    """The same requests with a new first axis."""
+    return tree_map(lambda draw: Draw(draw.kind, (times, *draw.shape)), requests)
+
+
+def sample_noise(requests: Any, rng: np.random.Generator, device: Any = "cpu") -> Any:
+    """A tensor for each request of a pytree."""
+
+    def sample(request: Draw) -> Tensor:
+        request.fill(array := np.empty(request.shape, request.dtype), rng)
+        return torch.from_numpy(array).to(device)
+
+    return tree_map(sample, requests)
 
 
 def seeded_rng(seed: int, purpose: str) -> np.random.Generator:

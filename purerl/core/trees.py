@@ -34,6 +34,24 @@ def tree_index(tree: Tree, index: Any) -> Tree:
     return tree_map(lambda leaf: leaf[index], tree)
 
 
+stack = tree_stack
+
+
+def unstack(tree: Tree) -> list[Tree]:
+    """The inverse of `stack`."""
+    return [tree_index(tree, index) for index in range(len(tree_leaves(tree)[0]))]
+
+
+def select(condition: Tensor, yes: Tree, no: Tree) -> Tree:
+    """Each leaf from one tree or the other. The condition's axes are each leaf's first ones."""
+
+    def pick(a: Tensor, b: Tensor) -> Tensor:
+        shape = (*condition.shape, *[1] * (a.dim() - condition.dim()))
+        return a if a is b else torch.where(condition.reshape(shape), a, b)
+
+    return tree_map(pick, yes, no)
+
+
 def subtrees(params: Params, keys: Iterable[str]) -> Params:
     """Those of the named entries that exist."""
     return {key: params[key] for key in keys if key in params}

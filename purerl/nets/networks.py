@@ -91,7 +91,9 @@ class Networks:
         }
         return nets
 
-    def new_memory(self, *leading: int) -> Memory:
+    def new_memory(self, *leading: int, acting: bool = False) -> Memory:
+        if acting:
+            return {k: v for k, v in self.new_memory(*leading).items() if k != "critic"}
         return {
             name: torch.zeros(*leading, width, dtype=torch.float32)
             for name, width in self.memory_widths.items()

@@ -13,7 +13,6 @@ import torch
 
 from purerl.core.errors import PurerlError
 from purerl.core.spaces import Array
-from purerl.core.state import State
 from purerl.core.trees import named_leaves
 from purerl.runs.files import DamagedFileError, read_file, require_whole, write_file
 from purerl.runs.folder import RunFolder
@@ -38,16 +37,6 @@ def fill_from(tree: Any, arrays: dict[str, Array], origin: object) -> None:
                 f"need {list(leaf.shape)}."
             )
         leaf.copy_(torch.from_numpy(arrays[name]))
-
-
-def policy_part(state: State) -> State:
-    """What acting and valuing need of a state. Its tensors are the state's own."""
-    params, frozen = (
-        {key: value for key, value in tree.items() if not key.startswith("rewards.")}
-        for tree in (state.params, state.frozen)
-    )
-    tracked = state.tracked._replace(running_return=None, memory={}, signals={})
-    return State(params, frozen, {}, {}, tracked, state.updates)
 
 
 def _print(message: str) -> None:
@@ -109,9 +98,6 @@ class Checkpoints:
             for chunk in self.replay.iterdir():
                 if chunk.name not in needed:
                     chunk.unlink()
-
-    def read_chunk(self, name: str) -> dict[str, Any]:
-        return read_file(self.replay / Path(name).name)
 
 
 def _chunks_of(path: Path) -> list[str]:

@@ -16,7 +16,7 @@ from purerl.core.errors import PurerlError
 from purerl.core.paths import replacing
 
 Array = np.ndarray[Any, Any]  # Reports read these files, and import neither torch nor Gymnasium.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class DamagedFileError(PurerlError):

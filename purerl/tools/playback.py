@@ -18,7 +18,7 @@ from purerl.envs.source import Source, TimeStep
 from purerl.runs.checkpoints import Which
 from purerl.runs.datasets import require_free_name, write_dataset
 from purerl.runs.folder import RunFolder
-from purerl.runs.policy import load_policy
+from purerl.runs.loading import load_policy
 from purerl.runs.reading import read_experiment
 from purerl.training.evaluation import Watcher, play_episodes
 from purerl.training.plan import task_of

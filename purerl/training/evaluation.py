@@ -11,15 +11,14 @@ import numpy as np
 import torch
 
 from purerl.core.actions import environment_action, uniform_action
-from purerl.core.noise import seeded_rng
+from purerl.core.noise import action_noise, sample_noise, seeded_rng
 from purerl.core.spaces import Array
 from purerl.core.spec import Spec
-from purerl.core.trees import tree_map
+from purerl.core.trees import select, tree_map
 from purerl.envs.matches import Matches, Rival
 from purerl.envs.source import Outcomes, Source, TimeStep
 from purerl.envs.task import Task
-from purerl.runs.policy import Policy, sample_noise
-from purerl.training.lockstep import select
+from purerl.trainer.policy import Policy
 
 MOST_COPIES = 32
 Watcher = Callable[[Source, TimeStep, Array], None]
@@ -67,8 +66,7 @@ class Player:
         )
         self.timestep = TimeStep.empty(spec, slots)
         self._tensors = tree_map(torch.from_numpy, self.timestep)
-        memory = policy.agent.nets.new_memory(slots) if policy else {}
-        self._memory = {name: value for name, value in memory.items() if name != "critic"}
+        self._memory = policy.agent.nets.new_memory(slots, acting=True) if policy else {}
 
     @torch.inference_mode()
     def act(self) -> None:
@@ -76,7 +74,7 @@ class Player:
         noise = (
             None
             if self.policy and self.deterministic
-            else sample_noise(self.spec, len(timestep.start), self.generator)
+            else sample_noise(action_noise(self.spec, len(timestep.start)), self.generator)
         )
         if self.policy is None:
             parts = environment_action(

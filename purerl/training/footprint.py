@@ -19,7 +19,7 @@ from purerl.envs.task import Task
 from purerl.nets.config import Net
 from purerl.nets.encoders import cnn_sizes
 from purerl.nets.inputs import Inputs
-from purerl.training.replay import row_bytes
+from purerl.trainer.replay import row_bytes
 
 FLOAT = 4
 BYTES_PER_WEIGHT = 40  # With its gradient, moments, target, temporaries and a checkpoint's copy.

@@ -9,9 +9,10 @@ from purerl.core.spec import Spec
 from purerl.core.state import State
 from purerl.core.trees import named_leaves
 from purerl.nets.config import Net
-from purerl.runs.checkpoints import Checkpoints, fill_from, policy_part
+from purerl.runs.checkpoints import Checkpoints, fill_from
 from purerl.runs.folder import RunFolder
-from purerl.runs.policy import saved_team
+from purerl.runs.loading import saved_team
+from purerl.trainer.policy import policy_part
 
 CHOSEN_FOR_THE_USER = ("hidden", "activation", "shared")
 NO_PART_OF_THE_POLICY = ("sequence_length", "burn_in")

@@ -107,6 +107,14 @@ class Journal:
         self._clock = self._saved_at = self._logged_at = time.perf_counter()
         self.listener.advance(self.name, member.env_steps, None)
 
+    def write_once(self, member: Member) -> None:
+        """The folder of a run that the user's own loop has trained."""
+        self.runtime = {"versions": versions()}
+        self._write_config()
+        self.folder.rewind_metrics(0)
+        self.summary |= self.runtime
+        self.finish(member, evaluate=False)
+
     def after_iteration(self, member: Member) -> None:
         experiment, before, steps = self.experiment, self._seen_steps, member.env_steps
         self._seen_steps = steps

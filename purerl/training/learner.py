@@ -1,158 +1,156 @@
-"""One team's policy across a population: its state, and the updates that follow each rollout."""
+"""One team's trainer across a population: its pure functions, bound to tensors that stay put."""
 
-import abc
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from purerl.algos.agent import Agent, Prepared
-from purerl.compiler import Kernel
+from purerl.compiler.loops import Store, map_outside_stores
+from purerl.compiler.program import Program
 from purerl.core.errors import PurerlError
-from purerl.core.state import Batch, Numbers, State
-from purerl.core.trees import tree_index, tree_leaves, tree_map
-from purerl.envs.tensor import TensorEnv
-from purerl.runs.checkpoints import Checkpoints
-from purerl.training.lockstep import Lockstep, Mirror, assign
-from purerl.training.rollout import Collector, as_batch
+from purerl.core.noise import repeated
+from purerl.core.spaces import nest
+from purerl.core.state import Batch, Metrics
+from purerl.core.trees import named_leaves, tree_map
+from purerl.envs.source import Outcomes, TimeStep
+from purerl.trainer.iteration import Iteration, TrainState
+from purerl.trainer.rollout import Decision
+from purerl.training.members import HostCopy, Members, NoiseBuffer
 
 MOST_METRICS = 63
-Generators = Mapping[int, np.random.Generator]
-"""The members that take part, by seat, each with its stream of noise for updates."""
 
 
-class Learner(abc.ABC):
-    update: Kernel
+class Actor:
+    """`trainer.act` for each tick of an environment on the host, which reads and writes `timestep`.
+
+    The decisions of `time` ticks are kept.
+    """
 
     def __init__(
-        self,
-        lockstep: Lockstep,
-        agent: Agent,
-        slots: int,
-        numbers: Mapping[str, float],
-        demos: dict[str, Batch],
-        tensor_env: TensorEnv | None,
+        self, name: str, members: Members, trainer: Iteration, state: TrainState, time: int
     ) -> None:
-        self.lockstep, self.agent, self.slots = lockstep, agent, slots
-        self.demos = tree_map(lambda leaf: leaf.to(lockstep.device), demos)
-        self.state = lockstep.repeat(agent.init(0, slots))
-        self.numbers: Mirror[Any] = lockstep.mirror(
-            {name: np.float32(value) for name, value in numbers.items()}
+        spec, slots, self.trainer, self.time = trainer.spec, trainer.slots, trainer, time
+        now = TimeStep.empty(spec, slots)
+        action: Any = np.zeros((slots, spec.action_size), np.float32)
+        row = Decision(now.observation, now.mask, now.start, action)
+        self.timestep = HostCopy(now, members)
+        self.decisions = HostCopy(tree_map(lambda x: np.repeat(x[None], time, 0), row), members)
+        self.noise = NoiseBuffer(repeated(trainer.act_requests, time), members)
+        self.row = members.repeat(torch.zeros(1, dtype=torch.int64))
+        store = Store(named_leaves(self.decisions.device))
+        carry = state, self.timestep.device, store, self.row
+        self.program = members.program(f"{name}/act", self._tick, carry, self.noise.device)
+
+    def ticker(self) -> Callable[[], Any]:
+        """One tick, without the copies where there are none to make."""
+
+        def with_copies() -> None:
+            self.timestep.upload()
+            self.program.run()
+            self.timestep.download()
+
+        return with_copies if self.timestep.is_apart else self.program.run
+
+    def _tick(self, carry: tuple[TrainState, TimeStep, Store, Tensor], noise: Any) -> Any:
+        (state, now, store, row), spec = carry, self.trainer.spec
+        observation = nest(spec.observation_space, now.observation)
+        noise = tree_map(lambda leaf: leaf[row][0], noise)
+        state, action, decision = self.trainer.act(
+            state, observation, now.start, noise, now.mask, now.acting
         )
-        self.totals = lockstep.mirror(np.zeros(1 + MOST_METRICS))
+        store = store.put(row, {name: x[None] for name, x in named_leaves(decision).items()})
+        now = now._replace(action=tuple(part.pick(action) for part in spec.parts))
+        return state, now, store, torch.where(row + 1 < self.time, row + 1, 0)
+
+
+class Learner:
+    """On a tensor environment `program` is `trainer.step`. On any other it is `trainer.learn`."""
+
+    def __init__(
+        self, name: str, members: Members, trainer: Iteration, numbers: Mapping[str, float]
+    ) -> None:
+        self.members, self.trainer, time = members, trainer, trainer.rollout_steps
+        self.numbers: HostCopy[Any] = HostCopy(tree_map(np.float32, dict(numbers)), members)
+        first = members.repeat(trainer.start(trainer.form, numbers, 0))
+        self.state = state = first._replace(numbers=self.numbers.device)
+        self.totals = HostCopy(np.zeros(1 + MOST_METRICS), members)
         """The count of updates since the last logged row, and then the sum of each metric."""
-        self.collector = Collector(
-            lockstep,
-            agent,
-            self.state,
-            self.numbers.device,
-            agent.algo.rollout_steps,
-            slots,
-            tensor_env,
-        )
-        self.rollout = as_batch(self.collector.decisions.device, self.collector.outcomes.device)
-        # One eager call shows what `prepare` returns, which an algorithm need not declare.
-        self.prepared = lockstep.repeat(
-            agent.prepare(*tree_index((self.state, self.rollout, self.numbers.device), 0))
-        )
-        self._tracked_pairs = list(
-            zip(tree_leaves(self.state.tracked), tree_leaves(self.prepared.tracked), strict=True)
-        )
-        buffers = (self.state, self.rollout, self.numbers.device, self.prepared)
-        self.prepare = (
-            lockstep.kernel("prepare", self._prepare, buffers)
-            if tree_leaves(self.prepared)
-            else None
-        )
+        self.actor = Actor(name, members, trainer, state, time)
+        self.outcomes = HostCopy(Outcomes.empty(trainer.spec, time, trainer.slots), members)
+        self.noise = NoiseBuffer(trainer.learn_requests, members)
+        halves = self.actor.decisions, self.outcomes
+        self.rollouts = [_joined(*each) for each in zip(*(h.members for h in halves), strict=True)]
+        """Each member's, as NumPy arrays."""
+        rollout, self._notes = _joined(*(half.device for half in halves)), dict[str, Any]()
+        if trainer.env is None:
+            call: Any = self._learn, (state, self.totals.device), rollout, self.noise.device
+        else:
+            noise = {"act": self.actor.noise.device, "learn": self.noise.device}
+            call = self._step, (state, self.totals.device, rollout), noise
+        self.program = members.program(name, *call, shared=trainer.demos, notes=self._notes)
 
     @property
-    def kernels(self) -> list[Kernel]:
-        return [kernel for kernel in (self.update, self.prepare, self.collector.kernel) if kernel]
+    def programs(self) -> list[Program]:
+        return [self.program] if self.trainer.env else [self.program, self.actor.program]
 
-    def set_numbers(self, seat: int, numbers: Mapping[str, float]) -> None:
+    def set_numbers(self, index: int, numbers: Mapping[str, float]) -> None:
         for name, array in self.numbers.host.items():
-            array[seat] = numbers[name]
+            array[index] = numbers[name]
         self.numbers.upload()
 
-    def is_warming_up(self, seat: int) -> bool:
-        return "warming_up" in self.numbers.host and bool(self.numbers.host["warming_up"][seat])
-
-    def learn(self, generators: Generators, steps: Mapping[int, int]) -> None:
-        """`steps` counts each member's transitions so far, this rollout's included."""
-        if self.prepare:
-            self.prepare.run()
-        self._run_updates(generators, steps)
-        for tracked, new in self._tracked_pairs:
-            tracked.copy_(new)
+    def run(self) -> None:
+        self.noise.upload()
+        self.program.run()
         self.totals.download()
 
-    def take_metrics(self, seat: int) -> dict[str, float]:
+    def take_metrics(self, index: int) -> dict[str, float]:
         """Each metric's mean over the updates since the last call."""
-        count, *sums = self.totals.members[seat].tolist()
-        self.totals.members[seat][:] = 0
+        count, *sums = self.totals.members[index].tolist()
+        self.totals.members[index][:] = 0
         self.totals.upload()
-        return (
-            {n: total / count for n, total in zip(self.update.notes["metrics"], sums, strict=False)}
-            if count
-            else {}
-        )
+        names = self._notes.get("metrics", ()) if count else ()
+        return {name: total / count for name, total in zip(names, sums, strict=False)}
 
-    def diverged_metric(self, seat: int) -> str | None:
-        totals = self.totals.members[seat]
+    def diverged_metric(self, index: int) -> str | None:
+        totals = self.totals.members[index]
         if math.isfinite(sum(totals.tolist())):
             return None
-        return str(self.update.notes["metrics"][np.isfinite(totals[1:]).argmin()])
+        return str(self._notes["metrics"][np.isfinite(totals[1:]).argmin()])
 
-    def pausing(self, seats: list[int]) -> contextlib.AbstractContextManager[None]:
-        """Kernels step every member, so those who must sit out get their state back afterwards."""
-        if not seats:
-            return contextlib.nullcontext()
-        return self._restoring(seats)
+    def pausing(self, indices: list[int]) -> contextlib.AbstractContextManager[None]:
+        """Programs step every member, so those who must sit out get their state back afterwards."""
+        return self._restoring(indices) if indices else contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def _restoring(self, seats: list[int]) -> Iterator[None]:
-        tensors = tree_leaves((self.state, self.totals.device))
-        kept = [tensor[seats] for tensor in tensors]
+    def _restoring(self, indices: list[int]) -> Iterator[None]:
+        self.outcomes.host.valid[indices] = False  # So nothing reaches their replay.
+        own = self.state, self.totals.device
+        kept = map_outside_stores(lambda leaf: leaf[indices], own)
         yield
-        for tensor, rows in zip(tensors, kept, strict=True):
-            tensor[seats] = rows
+        map_outside_stores(lambda leaf, rows: leaf.__setitem__(indices, rows), own, kept)
         self.totals.download()
 
-    def save(self, seat: int, checkpoints: Checkpoints, prefix: str) -> dict[str, Any]:
-        """What a member has here beyond its tensors."""
-        return {"chunks": []}
+    def _learn(self, carry: tuple[TrainState, Tensor], rollout: Batch, noise: Any) -> Any:
+        state, metrics = self.trainer.learn(carry[0], rollout, noise)
+        return state, self._counted(carry[1], metrics)
 
-    def restore(self, seat: int, saved: dict[str, Any], checkpoints: Checkpoints) -> None:
-        """The inverse of `save`."""
-        return
+    def _step(self, carry: tuple[TrainState, Tensor, Batch], noise: Any) -> Any:
+        state, metrics, rollout = self.trainer.step(carry[0], noise, with_rollout=True)
+        del metrics["episode/return"]  # The host counts every episode, and exactly.
+        return state, self._counted(carry[1], metrics), rollout
 
-    @abc.abstractmethod
-    def _run_updates(self, generators: Generators, steps: Mapping[int, int]) -> None: ...
+    def _counted(self, totals: Tensor, metrics: Metrics) -> Tensor:
+        updates = metrics.pop("updates")
+        if len(metrics) > MOST_METRICS:
+            raise PurerlError(f"An update may return up to {MOST_METRICS} metrics.")
+        self._notes["metrics"] = list(metrics)
+        means = torch.stack([torch.ones_like(updates, dtype=torch.float32), *metrics.values()])
+        return totals + torch.nn.functional.pad(means, (0, MOST_METRICS - len(metrics))) * updates
 
-    def _prepare(self, state: State, rollout: Batch, numbers: Numbers, prepared: Prepared) -> None:
-        assign(prepared, self.agent.prepare(state, rollout, numbers))
 
-    def _step(
-        self,
-        state: State,
-        totals: Tensor,
-        numbers: Numbers,
-        batch: Batch,
-        noise: Any,
-        demos: dict[str, Batch],
-    ) -> dict[str, Any]:
-        new, metrics = self.agent.update(state, batch, demos, noise, numbers)
-        if len(metrics) > MOST_METRICS or any(value.dim() for value in metrics.values()):
-            raise PurerlError(
-                f"An update may return up to {MOST_METRICS} metrics, each a scalar tensor."
-            )
-        values = torch.stack(
-            [torch.ones_like(numbers["lr"]), *(value.float() for value in metrics.values())]
-        )
-        added = totals + torch.nn.functional.pad(values, (0, MOST_METRICS - len(metrics)))
-        assign((state, totals), (new, added))
-        return {"metrics": list(metrics)}
+def _joined(decisions: Decision, outcomes: Outcomes) -> Batch:
+    return Batch(**decisions._asdict(), **outcomes._asdict())

@@ -1,11 +1,13 @@
-"""One run inside a population: its environments, random streams and counters."""
+"""One run inside a population: its environments, generators and counters."""
 
 import copy
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
+from purerl.compiler.loops import map_outside_stores
 from purerl.core.errors import PurerlError
 from purerl.core.noise import seeded_rng
 from purerl.core.spec import Spec
@@ -14,12 +16,12 @@ from purerl.core.trees import tree_index, tree_leaves
 from purerl.envs.making import is_instance
 from purerl.envs.matches import Matches
 from purerl.envs.source import Source, require_legal_actions
-from purerl.runs.checkpoints import Checkpoints, fill_from, policy_part, to_arrays
-from purerl.runs.policy import Policy
+from purerl.runs.checkpoints import Checkpoints, fill_from, to_arrays
+from purerl.runs.replay_files import ReplayFiles
+from purerl.trainer.policy import Policy, policy_part
 from purerl.training.episodes import Episodes, require_finite, require_known_categories
 from purerl.training.evaluation import Evaluation, play_episodes
 from purerl.training.learner import Learner
-from purerl.training.lockstep import assign
 from purerl.training.plan import Plan
 from purerl.training.selfplay import Side
 
@@ -27,32 +29,37 @@ PURPOSES = ("resets", "actions", "updates", "opponents")
 
 
 class Member:
-    def __init__(self, plan: Plan, seat: int, learners: dict[str, Learner]) -> None:
-        self.plan, self.seat, self.learners = plan, seat, learners
+    def __init__(self, plan: Plan, index: int, learners: dict[str, Learner]) -> None:
+        self.plan, self.index, self.learners = plan, index, learners
         self.experiment = experiment = plan.experiment
-        self.streams = {purpose: seeded_rng(experiment.seed, purpose) for purpose in PURPOSES}
+        self.rngs = {purpose: seeded_rng(experiment.seed, purpose) for purpose in PURPOSES}
         self.env_steps = 0
         self.team_steps = dict.fromkeys(learners, 0)
         self.team = next(iter(learners))
         """The team that is learning."""
-        self.episodes = {team: Episodes(learner.slots) for team, learner in learners.items()}
+        self.episodes = {
+            team: Episodes(learner.trainer.slots) for team, learner in learners.items()
+        }
         self.source: Source | None = None
         self._set_aside: dict[str, Any] | None = None
         """The open episodes, while an evaluation has had the only environment there can be."""
         play = experiment.self_play
-        self.sides = (
-            {
-                team: Side(play, each, seat, self.streams["opponents"])
-                for team, each in learners.items()
-            }
+        self.sides = {
+            team: Side(play, team, each, index, self.rngs["opponents"])
+            for team, each in learners.items()
             if play
-            else {}
-        )
+        }
+        self.states = {team: tree_index(each.state, index) for team, each in learners.items()}
+        """This member's part of the population's tensors."""
+        self._replay_files = {
+            team: ReplayFiles(state.replay, str(number))
+            for number, (team, state) in enumerate(self.states.items())
+            if getattr(experiment.algo, "save_replay", False)
+        }
         self._numbers_vary = experiment.numbers_vary()
 
     def state(self, team: str) -> State:
-        """This member's part of the population's tensors."""
-        return tree_index(self.learners[team].state, self.seat)
+        return self.learners[team].trainer.agent_state(self.states[team])
 
     def numbers(self, team: str) -> dict[str, float]:
         progress = min(1.0, self.env_steps / self.experiment.total_steps)
@@ -84,8 +91,10 @@ class Member:
 
     def begin(self) -> None:
         for team, learner in self.learners.items():
-            assign(self.state(team), self.plan.first_state(team))
-            learner.set_numbers(self.seat, self.numbers(team))
+            weights = self.plan.first_state(team)
+            first = learner.trainer.start(weights, self.numbers(team), self.experiment.seed)
+            map_outside_stores(Tensor.copy_, self.states[team], first)
+            learner.set_numbers(self.index, self.numbers(team))
         self._open()
         self._restart_episodes()
 
@@ -96,28 +105,29 @@ class Member:
             teams = list(self.learners)
             due = teams[self.env_steps // play.team_change % len(teams)]
             self.sides[due].keep_snapshot(self.team_steps[due])
-            self._opponent(due).take_seat(self.env_steps)
+            self._opponent(due).become_opponent(self.env_steps)
             if due != self.team:
                 self.team = due
                 self._open()
                 self._restart_episodes()
         learner = self.learners[self.team]
-        if self._numbers_vary or learner.is_warming_up(self.seat):
-            learner.set_numbers(self.seat, self.numbers(self.team))
-        learner.collector.noise.draw(self.seat, self.streams["actions"])
+        if self._numbers_vary:
+            learner.set_numbers(self.index, self.numbers(self.team))
+        learner.actor.noise.draw(self.index, self.rngs["actions"])
+        learner.noise.draw(self.index, self.rngs["updates"])
         if self.source:
             self.source.outcomes.clear()
 
     def after_rollout(self) -> None:
         learner, source = self.learners[self.team], self.source
-        spec = learner.agent.spec
-        rollout: Any = learner.collector.rollouts[self.seat]
+        spec = learner.trainer.spec
+        rollout: Any = learner.rollouts[self.index]
         require_finite(spec, rollout, self.env_steps)
         require_known_categories(spec, rollout)
         if source is None and rollout.mask is not None:
             for t, mask in enumerate(rollout.mask):
                 require_legal_actions(
-                    spec, mask, rollout.valid[t], self.env_steps + t * learner.slots
+                    spec, mask, rollout.valid[t], self.env_steps + t * learner.trainer.slots
                 )
         self.episodes[self.team].add(
             rollout, source.final_infos if source else [], source and source.task_reward
@@ -125,6 +135,8 @@ class Member:
         steps = int(np.count_nonzero(rollout.valid))
         self.env_steps += steps
         self.team_steps[self.team] += steps
+        if metric := learner.diverged_metric(self.index):
+            raise self.divergence(metric)
         if isinstance(source, Matches):
             results = source.take_results()
             if self.sides:
@@ -133,7 +145,7 @@ class Member:
     def take_metrics(self) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for team, learner in self.learners.items():
-            own = self.episodes[team].take_metrics() | learner.take_metrics(self.seat)
+            own = self.episodes[team].take_metrics() | learner.take_metrics(self.index)
             own["train/lr"] = self.numbers(team)["lr"]
             if self.sides:
                 own["self_play/elo"] = self.sides[team].elo
@@ -165,13 +177,15 @@ class Member:
     def save(self, checkpoints: Checkpoints) -> dict[str, Any]:
         """All that the run needs to go on exactly. Replay goes to chunks, which this names."""
         data = self.policies_as_data()
-        for index, (team, learner) in enumerate(self.learners.items()):
+        for team, state in self.states.items():
+            files = self._replay_files.get(team)
+            replay = files.save(checkpoints.replay) if files else {"chunks": []}
             data["teams"][team] |= {
                 "state": to_arrays(self.state(team)),
                 "buffers": to_arrays(self._buffers(team)),
                 "steps": self.team_steps[team],
                 "episodes": self.episodes[team].state_dict(),
-                "learner": learner.save(self.seat, checkpoints, str(index)),
+                "learner": replay | {"counted": int(state.paid_steps)},
                 "self_play": self.sides[team].state_dict() if self.sides else None,
             }
         return data | {
@@ -179,20 +193,18 @@ class Member:
                 chunk for own in data["teams"].values() for chunk in own["learner"]["chunks"]
             ],
             "team": self.team,
-            "streams": {
-                purpose: each.bit_generator.state for purpose, each in self.streams.items()
-            },
+            "streams": {purpose: each.bit_generator.state for purpose, each in self.rngs.items()},
             **(self._set_aside or self._open_episodes()),
         }
 
     def restore(self, saved: dict[str, Any], path: Path, checkpoints: Checkpoints) -> bool:
         """The inverse of `save`. Returns whether the open episodes came back too."""
         self.env_steps, self.team = saved["env_steps"], saved["team"]
-        for purpose, generator in self.streams.items():
+        for purpose, generator in self.rngs.items():
             generator.bit_generator.state = saved["streams"][purpose]
         for team, learner in self.learners.items():
             own = saved["teams"][team]
-            if difference := Spec.from_data(own["spec"]).difference(learner.agent.spec):
+            if difference := Spec.from_data(own["spec"]).difference(learner.trainer.spec):
                 raise PurerlError(
                     f"The environment has changed since {path} was saved: its {difference}."
                 )
@@ -201,11 +213,11 @@ class Member:
             learner.totals.download()
             self.team_steps[team] = own["steps"]
             self.episodes[team].load_state_dict(own["episodes"])
-            learner.restore(self.seat, own["learner"], checkpoints)
-            learner.set_numbers(self.seat, self.numbers(team))
+            self._restore_counters(team, own, checkpoints)
+            learner.set_numbers(self.index, self.numbers(team))
             if self.sides:
                 self.sides[team].load_state_dict(own["self_play"])
-        self.learners[self.team].collector.timestep.download()
+        self.learners[self.team].actor.timestep.download()
         return self._reopen(saved)
 
     def close(self) -> None:
@@ -230,27 +242,34 @@ class Member:
         self._restart_episodes()
         return False
 
+    def _restore_counters(self, team: str, saved: dict[str, Any], checkpoints: Checkpoints) -> None:
+        state, replay = self.states[team], saved["learner"]
+        paid, warmup = replay.get("counted", 0), getattr(self.experiment.algo, "warmup_steps", 0)
+        if replay["chunks"]:
+            self._replay_files[team].restore(replay, checkpoints.replay)
+        elif paid > warmup:
+            paid += warmup  # Time to refill.
+        state.env_steps.fill_(saved["steps"])
+        state.paid_steps.fill_(paid)
+
     def _buffers(self, team: str) -> Any:
-        learner = self.learners[team]
-        buffers = {
-            "board": learner.collector.timestep.device,
-            "carry": learner.collector.carry,
-            "totals": learner.totals.device,
-        }
-        return tree_index(buffers, self.seat)
+        learner, state = self.learners[team], self.states[team]
+        world = state.world and (state.world.state, state.world.age)
+        shared = {"board": learner.actor.timestep.device, "totals": learner.totals.device}
+        return tree_index(shared, self.index) | {"carry": state.acting._asdict() | {"world": world}}
 
     def _opponent(self, team: str) -> Side:
         return self.sides[self.plan.task.teams[team].rival or team]
 
     def _open(self) -> None:
         self.close()
-        task, collector = self.plan.task, self.learners[self.team].collector
+        task, learner = self.plan.task, self.learners[self.team]
         if task.tensor_env is None:
             rival = self._opponent(self.team).rival if self.sides else None
             self.source = task.open(
                 self.team,
-                collector.timestep.members[self.seat],
-                collector.outcomes.members[self.seat],
+                learner.actor.timestep.members[self.index],
+                learner.outcomes.members[self.index],
                 rival,
                 run_seed=self.experiment.seed,
             )
@@ -258,9 +277,7 @@ class Member:
     def _restart_episodes(self) -> None:
         self.episodes[self.team].open[:] = 0
         if self.sides:
-            self._opponent(self.team).take_seat(self.env_steps)
+            self._opponent(self.team).become_opponent(self.env_steps)
         if self.source:
-            self.source.reset(int(self.streams["resets"].integers(2**63)))
-            self.learners[self.team].collector.timestep.upload()
-        else:
-            self.learners[self.team].collector.reset_world(self.seat, self.streams["resets"])
+            self.source.reset(int(self.rngs["resets"].integers(2**63)))
+            self.learners[self.team].actor.timestep.upload()

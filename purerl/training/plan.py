@@ -1,6 +1,7 @@
 """An experiment checked against its environment: all that can be refused before training starts."""
 
 import dataclasses
+from typing import Any
 
 import torch
 
@@ -45,6 +46,11 @@ class Plan:
         self.slots = {name: self.task.copies * team.seats for name, team in self.task.teams.items()}
         self.sizes = Sizes(experiment, self.task)
         self.sizes.require_room()
+        least = 4 * max(self.slots.values())
+        if isinstance(experiment.algo, OffPolicy) and experiment.algo.replay_size < least:
+            raise PurerlError(
+                f"algo.replay_size must be at least {least} for this many environments."
+            )
         self.agents: dict[str, Agent] = (
             like.agents
             if like
@@ -74,11 +80,32 @@ class Plan:
         provenance = provenance or Provenance({}, {}, [])
         self.provenance = dataclasses.replace(provenance, code=provenance.code | self.datasets)
 
-    def first_state(self, team: str) -> State:
+    def trainer_arguments(self, team: str) -> tuple[Any, ...]:
+        """For an `Iteration`, which is made where it trains, as it moves data to the device."""
+        settings = self.experiment.precision, self.experiment.device
+        return (
+            self.agents[team],
+            self.slots[team],
+            self.task.tensor_env,
+            self.demos[team],
+            *settings,
+        )
+
+    def description(self) -> Any:
+        """Plain data that determines the programs, or `None` if a user's code is in them."""
+        experiment = self.experiment
+        loop = [getattr(experiment.algo, "updates_per_step", None)]
+        return (
+            None if self.has_user_code else [experiment.program_shapes(), self.task.shapes(), loop]
+        )
+
+    def first_state(self, team: str, seed: int | None = None) -> State:
         """Fresh from the seed, with the weights and normalisers of `init_from` if that is set."""
         experiment, agent = self.experiment, self.agents[team]
         # Numbers such as the first temperature are this trial's own, though the agent is shared.
-        state = agent.init(experiment.seed, self.slots[team], team, experiment.algo)
+        state = agent.init(
+            experiment.seed if seed is None else seed, self.slots[team], team, experiment.algo
+        )
         if experiment.init_from:
             inherit(experiment, agent, state, team if len(self.agents) > 1 else None)
         return state

@@ -67,14 +67,18 @@ def start_run(experiment: Experiment, listener: Listener) -> Run:
             else RunFolder.fresh(Path("runs"), label(experiment))
         )
         with folder.claimed():
-            if folder.is_used():
-                raise PurerlError(
-                    f"{folder.path} already holds a run. Choose another run_dir, or continue it "
-                    f"with: {resume_command(folder)}"
-                )
-            folder.summary_file.unlink(missing_ok=True)
+            require_unused(folder)
             plan.provenance.write(folder)
             return train_alone(plan, folder, listener)
+
+
+def require_unused(folder: RunFolder) -> None:
+    if folder.is_used():
+        raise PurerlError(
+            f"{folder.path} already holds a run. Choose another run_dir, or continue it "
+            f"with: {resume_command(folder)}"
+        )
+    folder.summary_file.unlink(missing_ok=True)
 
 
 def resumed_experiment(folder: RunFolder, changes: Mapping[str, Any]) -> Experiment:

@@ -8,9 +8,9 @@ import numpy as np
 from purerl.config import Eval
 from purerl.core.errors import PurerlError
 from purerl.core.trees import tree_map
-from purerl.runs.checkpoints import Checkpoints, fill_from, policy_part
+from purerl.runs.checkpoints import Checkpoints, fill_from
 from purerl.runs.files import DamagedFileError, read_file, write_file
-from purerl.runs.policy import Policy
+from purerl.trainer.policy import Policy, policy_part
 from purerl.training.evaluation import Evaluation
 from purerl.training.member import Member
 

@@ -4,16 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
+from purerl.compiler.loops import assign
 from purerl.config import SelfPlay
 from purerl.core.spaces import Array
-from purerl.core.state import State
-from purerl.core.trees import tree_index
+from purerl.core.trees import tree_index, tree_map
 from purerl.envs.matches import Result, Rival
-from purerl.runs.checkpoints import fill_from, policy_part, to_arrays
-from purerl.training.learner import Learner
-from purerl.training.lockstep import Lockstep, assign
-from purerl.training.rollout import Collector
+from purerl.runs.checkpoints import fill_from, to_arrays
+from purerl.trainer.policy import policy_part
+from purerl.training.learner import Actor, Learner
+from purerl.training.members import Members
 
 LATEST = -1
 
@@ -33,27 +34,26 @@ class Side:
     """One member's team: its rating, its snapshots, and the player that acts for one of them."""
 
     def __init__(
-        self, settings: SelfPlay, learner: Learner, seat: int, generator: np.random.Generator
+        self, settings: SelfPlay, team: str, learner: Learner, index: int, rng: np.random.Generator
     ) -> None:
-        self.settings, self.generator = settings, generator
-        self.live: State = policy_part(tree_index(learner.state, seat))
+        self.settings, self.rng, trainer = settings, rng, learner.trainer
+        self.live = policy_part(trainer.agent_state(tree_index(learner.state, index)))
         self.elo = settings.initial_elo
         self.pool: list[Snapshot] = []
         self.playing = LATEST
         self.saves, self.swaps = -1, -1
 
-        alone = Lockstep(1, learner.lockstep.device)
-        self._stacked = alone.repeat(self.live)
-        self.weights = tree_index(self._stacked, 0)
-        self._numbers = {
-            name: value[seat : seat + 1]
-            for name, value in learner.numbers.device.items()
-            if name != "warming_up"
-        }
-        self.collector = Collector(
-            alone, learner.agent, self._stacked, self._numbers, 1, learner.slots
+        state = tree_index(learner.state, slice(index, index + 1))
+        own = ("params", "frozen", "tracked", "updates", "acting")
+        state = state._replace(
+            **{name: tree_map(torch.clone, getattr(state, name)) for name in own},
+            numbers={key: value for key, value in state.numbers.items() if key != "warmup_steps"},
         )
-        self.rival = Rival(learner.agent.spec, self.collector.timestep.members[0], self._act)
+        self.acting = state.acting
+        self.weights = policy_part(trainer.agent_state(tree_index(state, 0)))
+        alone = Members(1, learner.members.device, learner.members.description)
+        self.actor = Actor(f"{team}/opponent", alone, trainer, state, 1)
+        self.rival = Rival(trainer.spec, self.actor.timestep.members[0], self._act)
 
     def keep_snapshot(self, own_steps: int) -> None:
         """Add the present weights to the pool, if it is time."""
@@ -66,12 +66,12 @@ class Side:
                 del self.pool[0]
                 self.playing = max(LATEST, self.playing - 1)
 
-    def take_seat(self, env_steps: int) -> None:
+    def become_opponent(self, env_steps: int) -> None:
         """Get ready to be the opponent for a rollout, as a newly drawn one if it is time."""
         if env_steps // self.settings.swap_steps > self.swaps:
             self.swaps = env_steps // self.settings.swap_steps
-            latest = not self.pool or self.generator.random() < self.settings.latest_ratio
-            self.playing = LATEST if latest else int(self.generator.integers(len(self.pool)))
+            latest = not self.pool or self.rng.random() < self.settings.latest_ratio
+            self.playing = LATEST if latest else int(self.rng.integers(len(self.pool)))
         if self.playing == LATEST:
             assign(self.weights, self.live)
         else:
@@ -91,7 +91,7 @@ class Side:
         counters = {name: getattr(self, name) for name in ("elo", "playing", "saves", "swaps")}
         return counters | {
             "pool": [vars(each) for each in self.pool],
-            "carry": to_arrays(self.collector.carry),
+            "carry": to_arrays(self.acting),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -99,9 +99,9 @@ class Side:
             saved[name] for name in ("elo", "playing", "saves", "swaps")
         )
         self.pool = [Snapshot(**each) for each in saved["pool"]]
-        fill_from(self.collector.carry, saved["carry"], "the checkpoint's opponent")
+        fill_from(self.acting, saved["carry"], "the checkpoint's opponent")
 
     def _act(self) -> None:
-        self.collector.noise.draw(0, self.generator)
-        self.collector.noise.upload()
-        self.collector.tick()
+        self.actor.noise.draw(0, self.rng)
+        self.actor.noise.upload()
+        self.actor.ticker()()

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from purerl.training.lockstep import Lockstep, assign
 
 import purerl
 from purerl.compiler import (
@@ -16,7 +17,6 @@ from purerl.compiler import (
     rewrites,
 )
 from purerl.core.trees import tree_leaves
-from purerl.training.lockstep import Lockstep, assign
 from tests.algos.test_purity import DEMOS, EVERYTHING
 from tests.helpers import assert_same_bits, assert_trees_close, collected, command
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from purerl.training.lockstep import Mirror
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import purerl
@@ -17,7 +18,6 @@ from purerl.compiler import (
 from purerl.core.trees import tree_leaves
 from purerl.envs.classic import TWINS
 from purerl.system import processes, sizes
-from purerl.training.lockstep import Mirror
 from tests.algos.test_purity import EVERYTHING
 from tests.compiler.test_compiler import CASES, after_learning
 from tests.helpers import assert_same_bits, assert_trees_close, collected, command, metrics

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from purerl.compiler import Kernel, compile_kernels, products
-from purerl.training.lockstep import assign
+from purerl.compiler.loops import assign
 
 
 @pytest.fixture(autouse=True)

@@ -1,44 +1,30 @@
 """Running the C++ compiler, with the flags that Inductor would give it."""
 
-import os
 import shlex
 import shutil
 import subprocess
-import sys
-import sysconfig
 from pathlib import Path
 
 import torch
 
-from purerl.compiler.cache import Entry, digest, machine
+from purerl.compiler.cache import Entry, cpp_compiler, machine
+from purerl.core.fingerprints import digest
 
 HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>\n#include <Python.h>\n#include <sstream>\n"
 FLAGS = {"cpp.vec_isa_ok": True, "cpp.enable_floating_point_contract_flag": "fast"}
 
 
-def compiler_name() -> str:
-    return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
-
-
-def missing_tool() -> str | None:
-    if not shutil.which(compiler_name()):
-        return f"there is no C++ compiler ({compiler_name()})"
-    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
-        return "Python's headers are not installed (on Debian and Ubuntu: python3-dev)"
-    return None
-
-
 def precompiled_header() -> Path:
     """Torch's headers take longer to compile than a program's loops, so that is done only once."""
-    compiler = Path(shutil.which(compiler_name()) or "").resolve()
+    compiler = Path(shutil.which(cpp_compiler()) or "").resolve()
     entry = Entry(
         digest(machine(), torch.__file__, compiler, compiler.stat().st_mtime, FLAGS, HEADER)
     )
     header = entry.folder / "header.h"
     with entry.lock():
-        if entry.notes() is None:
+        if not entry.is_whole:
             header.write_text(HEADER)
-            entry.seal([header, _compile(header, header.name, precompiling=True)], {})
+            entry.seal([header, _compile(header, header.name, precompiling=True)])
     return header
 
 

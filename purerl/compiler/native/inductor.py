@@ -1,12 +1,8 @@
-"""Tracing and building, with Inductor's settings for small programs."""
+"""Building a kernel, with Inductor's settings for small programs."""
 
 import contextlib
-import copy
 import functools
-import hashlib
-import logging
 import tempfile
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,12 +17,14 @@ from torch._inductor.graph import GraphLowering
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from purerl.compiler.kernel import Kernel
+from purerl.compiler.lowering import Kernel
 from purerl.compiler.native.cpp import FLAGS, build_library
 from purerl.compiler.native.passes import tidy
 from purerl.compiler.native.rewrites import cpu_rewrites
 from purerl.compiler.native.runner import CONSTANTS, LIBRARY, SOURCE
 from purerl.compiler.native.source import split
+from purerl.compiler.plain import as_function
+from purerl.core.errors import quietly
 
 SETTINGS: dict[str, Any] = FLAGS | {
     "cpp.min_chunk_size": 2_048,
@@ -43,45 +41,14 @@ SETTINGS: dict[str, Any] = FLAGS | {
 }
 
 
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Whatever goes wrong is told in one line by the caller."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)
-
-
-def trace(kernel: Kernel, threads: int) -> GraphModule:
-    """Call the procedure once, on tensors that have shapes and no data."""
-    rewrites = cpu_rewrites(threads) if kernel.tensors[0].is_cpu else {}
-    with _quietly():
-        graph = make_fx(
-            lambda *tensors: kernel.call(*tensors),
-            rewrites,
-            tracing_mode="fake",
-            _allow_non_fake_inputs=True,
-        )(*kernel.tensors)
-    if any(node.target is torch.ops.aten._local_scalar_dense.default for node in graph.graph.nodes):
-        raise RuntimeError("it turns a tensor into a Python number")
-    return graph
-
-
-def fingerprint(graph: GraphModule) -> str:
-    """The operations and every constant that they close over."""
-    digest = hashlib.sha256(graph.code.encode())
-    for node in graph.graph.find_nodes(op="get_attr"):
-        constant = getattr(graph, node.target).detach()
-        digest.update(repr((constant.dtype, constant.shape, constant.tolist())).encode())
-    return digest.hexdigest()
+def rewritten(kernel: Kernel, tensors: list[Tensor], threads: int) -> GraphModule:
+    return make_fx(as_function(kernel), cpu_rewrites(threads), tracing_mode="fake")(*tensors)
 
 
 @contextlib.contextmanager
-def build(kernel: Kernel, graph: GraphModule, threads: int) -> Iterator[list[Path]]:
-    """The files that `program.load` needs."""
+def build(kernel: Kernel, layout: list[Any], threads: int) -> Iterator[list[Path]]:
+    """The files that `runner.load` needs. layout: each tensor's shape, strides and type."""
+    tensors = [torch.empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in layout]
     known = torch._inductor.config.get_config_copy()
     settings = {k: v for k, v in (SETTINGS | {"cpp.threads": threads}).items() if k in known}
     with (
@@ -89,15 +56,14 @@ def build(kernel: Kernel, graph: GraphModule, threads: int) -> Iterator[list[Pat
         mock.patch.dict("os.environ", TORCHINDUCTOR_CACHE_DIR=scratch),
         torch._inductor.config.patch(settings),
         _without_needless_work(),
-        _quietly(),
+        quietly(),
     ):
         library, source, data = (Path(scratch, name) for name in (LIBRARY, SOURCE, CONSTANTS))
-        flat, closed_over = _with_constants_as_inputs(graph)
-        module, constants = _write_module(flat, [*closed_over, *kernel.tensors])
+        module, constants = _write_module(rewritten(kernel, tensors, threads), tensors)
         cpp, python = split(module, constants)
         build_library(library, cpp)
         source.write_text(python)
-        torch.save((closed_over, constants), data)
+        torch.save(constants, data)
         yield [library, source, data]
 
 
@@ -112,26 +78,12 @@ def _without_needless_work() -> Iterator[None]:
         yield
 
 
-def _with_constants_as_inputs(graph: GraphModule) -> tuple[GraphModule, list[Tensor]]:
-    """They come before the other inputs."""
-    nodes = copy.deepcopy(graph.graph)
-    constants: list[Tensor] = []
-    for node in nodes.find_nodes(op="get_attr"):
-        constants.insert(0, getattr(graph, node.target).detach().clone())
-        with nodes.inserting_before():
-            node.replace_all_uses_with(nodes.placeholder(f"constant{len(constants)}"))
-        nodes.erase_node(node)
-    return GraphModule({}, nodes), constants
-
-
 class _Written(BaseException):
     """Carries the module out of Inductor, before that would build it."""
 
 
 def _write_module(graph: GraphModule, tensors: list[Tensor]) -> tuple[str, dict[str, Tensor]]:
     def hand_over(lowering: GraphLowering) -> NoReturn:
-        if len(lowering.graph.find_nodes(op="placeholder")) != len(tensors):
-            raise RuntimeError("two of the kernel's tensors share memory")
         raise _Written(lowering.codegen()[0].value, dict(lowering.constants))
 
     try:

@@ -105,10 +105,22 @@ def _on_channels_last(operation: Any, images: int, groups_at: int) -> Callable[.
     return rewritten
 
 
+def cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+    """Counting flags by doubling, as Inductor would leave its loops to call torch."""
+    if x.dtype != torch.bool or dtype:
+        return NotImplemented
+    total, reach = x.long().movedim(dim, -1), 1
+    while reach < total.shape[-1]:
+        total = stored(total + torch.nn.functional.pad(total[..., :-reach], (reach, 0)))
+        reach *= 2
+    return total.movedim(-1, dim)
+
+
 def cpu_rewrites(threads: int) -> dict[Any, Callable[..., Any]]:
     forward, backward = aten.convolution.default, aten.convolution_backward.default
     return {
         aten.tanh.default: tanh,
+        aten.cumsum.default: cumsum,
         aten.mm.default: functools.partial(matmul, threads=threads),
         aten.bmm.default: functools.partial(matmul, threads=threads),
         aten.addmm.default: functools.partial(addmm, threads=threads),

@@ -31,9 +31,7 @@ def load(folder: Path, tensors: list[Tensor]) -> Call:
     names: dict[str, Any] = {}
     exec(compile((folder / SOURCE).read_bytes(), folder / SOURCE, "exec"), names)
     names |= {name: _loop(folder / LIBRARY, entry) for name, entry in names["LOOPS"].items()}
-    first_inputs, constants = torch.load(folder / CONSTANTS, weights_only=True)
-    names |= constants
-    tensors = [*first_inputs, *tensors]
+    names |= torch.load(folder / CONSTANTS, weights_only=True)
     if names["ONLY_FILLS_BUFFERS"] and (steps := _bound_steps(names, tensors)):
         return functools.partial(_run_all, steps)
     names |= _matmuls(lambda bind: lambda *args, **kwargs: bind(*args, **kwargs)())

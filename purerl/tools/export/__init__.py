@@ -18,7 +18,7 @@ from purerl.core.names import name_of
 from purerl.core.paths import replacing
 from purerl.runs.checkpoints import Which
 from purerl.runs.folder import RunFolder
-from purerl.runs.policy import load_policy
+from purerl.runs.loading import load_policy
 from purerl.runs.reading import read_experiment
 from purerl.tools.export.layouts import DefaultLayout, Layout, UnityLayout
 from purerl.tools.export.opsets import OLD_OPSET, lowered

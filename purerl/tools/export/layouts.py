@@ -12,7 +12,7 @@ from purerl.core.spaces import Array
 from purerl.core.spec import MASK_KEY
 from purerl.core.state import Observation
 from purerl.nets.inputs import Input
-from purerl.runs.policy import Policy
+from purerl.trainer.policy import Policy
 
 UNITY_VERSION = 3.0
 Arrays = dict[str, Array]

@@ -6,8 +6,8 @@ from purerl.core.errors import PurerlError
 from purerl.core.spaces import Array, Leaf, nest
 from purerl.core.spec import MASK_KEY, UNBOUNDED
 from purerl.core.statistics import Moments
-from purerl.runs.policy import Policy
 from purerl.tools.export.layouts import Layout
+from purerl.trainer.policy import Policy
 
 BATCH_SIZES = (1, 2, 13)
 TOLERANCE = 1e-4

@@ -12,7 +12,7 @@ from purerl.core.paths import absolute
 from purerl.envs.config import Env
 from purerl.runs.checkpoints import Which
 from purerl.runs.folder import RunFolder
-from purerl.runs.policy import Policy, load_policy
+from purerl.runs.loading import load_policy
 from purerl.runs.reading import merged
 from purerl.sweep.pool import run_sweep
 from purerl.sweep.trials import most_trials, require_room_for
@@ -20,6 +20,7 @@ from purerl.system.isolation import isolated
 from purerl.system.progress import Display
 from purerl.tools.export import Exported, export_policy
 from purerl.tools.playback import Playback
+from purerl.trainer.policy import Policy
 from purerl.training.run import Run, continue_run, label, resumed_experiment, start_run
 
 Folder = str | os.PathLike[str]
@@ -30,7 +31,7 @@ def train(
     algo: Algorithm | str | Mapping[str, Any] = "ppo", env: Any = "CartPole-v1", **settings: Any
 ) -> Run:
     """Train one run. `env` is an id, class, factory or `Env`; `settings` are config keys."""
-    experiment = Experiment.parse(_with_env({"algo": algo, "env": env} | settings))
+    experiment = experiment_of(algo, env, settings)
     with Display(experiment.total_steps, quiet=not experiment.log.progress) as display:
         return start_run(experiment, display)
 
@@ -111,6 +112,10 @@ def export(
     """Write the policy as one ONNX file, once onnxruntime has been seen to agree with it."""
     path = absolute(output) if output else RunFolder(run_dir).path / "policy.onnx"
     return export_policy(run_dir, path, layout, which, team, _with_env(given_again))
+
+
+def experiment_of(algo: Any, env: Any, settings: dict[str, Any]) -> Experiment:
+    return Experiment.parse(_with_env({"algo": algo, "env": env} | settings))
 
 
 def _playback(run_dir: Folder, options: dict[str, Any]) -> Playback:

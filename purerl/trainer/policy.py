@@ -1,7 +1,6 @@
 """A trained policy, which needs neither its environment nor a compiler."""
 
 import copy
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,15 +10,12 @@ from torch import Tensor
 
 from purerl.algos.agent import Agent
 from purerl.core.actions import environment_action
-from purerl.core.errors import PurerlError, suggestion
-from purerl.core.noise import Noise, action_noise
+from purerl.core.errors import PurerlError
+from purerl.core.noise import Noise, action_noise, sample_noise
 from purerl.core.spaces import Array, Leaf
-from purerl.core.spec import MASK_KEY, Spec, stored_dtype
+from purerl.core.spec import MASK_KEY, stored_dtype
 from purerl.core.state import Memory, Observation, State
 from purerl.core.trees import Params, tree_map
-from purerl.runs.checkpoints import Checkpoints, Which, fill_from, policy_part
-from purerl.runs.folder import RunFolder
-from purerl.runs.reading import read_experiment
 
 
 class Policy:
@@ -56,7 +52,7 @@ class Policy:
         deterministic: bool = True,
     ) -> tuple[Any, Array | None]:
         """An action that the environment accepts, for one raw observation; and the next memory."""
-        noise = None if deterministic else sample_noise(self.spec, 1, self.generator)
+        noise = None if deterministic else sample_noise(action_noise(self.spec, 1), self.generator)
         with torch.inference_mode():
             given = self._batch_of_one(observation, memory, mask, needs_mask=True)
             parts, after = self.act_on_batch(*given, noise)
@@ -151,36 +147,11 @@ def _is_finite(array: Array) -> bool:
     return array.dtype.kind != "f" or bool(np.isfinite(array).all())
 
 
-def sample_noise(spec: Spec, count: int, generator: np.random.Generator) -> Noise:
-    noise = {}
-    for name, draw in action_noise(spec, count).items():
-        noise[name] = torch.empty(draw.shape, dtype=torch.float32)
-        draw.fill(noise[name].numpy(), generator)
-    return noise
-
-
-def saved_team(saved: Mapping[str, Any], team: str | None) -> dict[str, Any]:
-    teams = saved["teams"]
-    if team is None and len(teams) > 1:
-        raise PurerlError(
-            f"This run trained the teams {' and '.join(teams)}. Say which, with team."
-        )
-    if team is not None and team not in teams:
-        raise PurerlError(f"This run has no team {team}. {suggestion(team, teams)}")
-    return dict(teams[next(iter(teams)) if team is None else team])
-
-
-def load_policy(
-    run_dir: str | os.PathLike[str],
-    which: Which = "last",
-    team: str | None = None,
-    changes: Mapping[str, Any] | None = None,
-) -> Policy:
-    folder = RunFolder(run_dir)
-    experiment = read_experiment(folder, changes or {})
-    path, saved = Checkpoints(folder).read(which)
-    own = saved_team(saved, team)
-    agent = experiment.agent(Spec.from_data(own["spec"]))
-    state = policy_part(agent.init(seed=0, slots=1))
-    fill_from(state, own["state"], path)
-    return Policy(agent, state, saved["numbers"])
+def policy_part(state: State) -> State:
+    """What acting and valuing need of a state. Its tensors are the state's own."""
+    params, frozen = (
+        {key: value for key, value in tree.items() if not key.startswith("rewards.")}
+        for tree in (state.params, state.frozen)
+    )
+    tracked = state.tracked._replace(running_return=None, memory={}, signals={})
+    return State(params, frozen, {}, {}, tracked, state.updates)

@@ -1,0 +1,162 @@
+"""`scan`, and `Store`, the one kind of tensor that `jit` writes in place."""
+
+import contextlib
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
+
+import optree
+import torch
+from torch import Tensor
+from torch.func import debug_unwrap
+
+from purerl.core.trees import select, tree_index, tree_leaves, tree_map, tree_stack
+
+Carry = TypeVar("Carry")
+TAPE: ContextVar[Any] = ContextVar("tape", default=None)
+"""Set while `jit` traces."""
+DONATING: ContextVar[bool] = ContextVar("donating", default=False)
+"""Set while `jit` traces, or calls the Python itself."""
+
+
+class Store(NamedTuple):
+    """Columns of rows that are too large to copy at each write, such as replay."""
+
+    columns: dict[str, Tensor]
+
+    def put(self, rows: Tensor, values: dict[str, Tensor]) -> "Store":
+        """The store with these rows of some columns replaced.
+
+        Under `jit` that happens in place, so this store must not be used again.
+        """
+        return Store(self.columns | {k: _put(self.columns[k], rows, v) for k, v in values.items()})
+
+
+def _put(column: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    values = values.to(column.dtype)
+    if DONATING.get():
+        with contextlib.suppress(RuntimeError):  # `grad` refuses a write to a tensor from outside.
+            return column.index_put_((rows,), values)
+    return column.index_put((rows,), values)
+
+
+def map_outside_stores(function: Callable[..., Any], tree: Carry, *others: Any) -> Carry:
+    """`tree_map` that leaves the first tree's stores as they are."""
+    return optree.tree_map(  # type: ignore[return-value]
+        lambda leaf, *rest: leaf if isinstance(leaf, Store) else function(leaf, *rest),
+        tree,  # type: ignore[arg-type]
+        *others,
+        is_leaf=lambda node: isinstance(node, Store),
+    )
+
+
+def assign(tree: Any, new: Any) -> None:
+    """Overwrite a tree's tensors with new values, which may be other tensors of that tree."""
+    pairs: list[tuple[Tensor, Tensor]] = []
+    tree_map(lambda old, value: pairs.append((old, value)), tree, new)
+    pairs = [(old, value) for old, value in pairs if memory_of(old) != memory_of(value)]
+    overwritten = {memory_of(old)[0] for old, _ in pairs}
+    for old, value in [
+        (old, v.clone() if memory_of(v)[0] in overwritten else v) for old, v in pairs
+    ]:
+        old.copy_(value)
+
+
+def memory_of(tensor: Tensor) -> tuple[Any, ...]:
+    whole = debug_unwrap(tensor)
+    return whole.untyped_storage(), whole.storage_offset(), whole.shape, whole.stride()
+
+
+def scan(
+    body: Callable[[Carry, Any], tuple[Carry, Any]],
+    carry: Carry,
+    xs: Any = None,
+    length: int | None = None,
+    *,
+    count: Tensor | None = None,
+) -> tuple[Carry, Any]:
+    """`carry, y = body(carry, x)` for each `x` along the first axis of `xs`, or `length` times.
+
+    Returns the last carry and the stacked `y`s. Under `jit` the body is compiled once. With
+    `count`, a whole number as a tensor, only that many steps are taken and the other `y`s are zero;
+    the body may then read a `Store` but not write to one.
+    """
+    lengths = {len(leaf) for leaf in tree_leaves(xs)} | ({length} if length is not None else set())
+    if len(lengths) != 1 or not (length := lengths.pop()):
+        raise ValueError("scan needs one length above 0: that of every leaf of xs, or `length`.")
+    if TAPE.get() is not None and (length > 1 or count is not None):
+        return _traced(body, carry, xs, length, count)
+    taken, ys = length if count is None else min(length, int(debug_unwrap(count).max())), []
+    for index in range(max(1, taken)):  # One step shows what `y` is like.
+        new, y = body(carry, tree_index(xs, index))
+        if count is not None and (not taken or _vmaps(count)):
+            new, y = _only_if(index < count, new, carry, y)
+        _require_same_form(carry, new)
+        carry = new
+        ys.append(y)
+    if len(ys) < length:
+        ys += [tree_map(torch.zeros_like, ys[0])] * (length - len(ys))
+    return carry, tree_stack(ys)
+
+
+def _traced(
+    body: Callable[[Carry, Any], tuple[Carry, Any]],
+    carry: Carry,
+    xs: Any,
+    length: int,
+    count: Tensor | None,
+) -> tuple[Carry, Any]:
+    """The same loop as statements that overwrite their variables, for the tape to note once."""
+    tape = TAPE.get()
+    model = max(tree_leaves((carry, xs, count)), key=_vmaps, default=None)
+
+    def variable(leaf: Tensor) -> Tensor:
+        if model is not None and _vmaps(leaf) < _vmaps(model):  # It may come to differ by member.
+            return model.new_zeros(leaf.shape, dtype=leaf.dtype).copy_(leaf)
+        return leaf.clone(memory_format=torch.contiguous_format)
+
+    variables = map_outside_stores(variable, carry)
+    most = None if count is None else debug_unwrap(count).max().clamp(max=length)
+    with tape.loop(length, most if most is None else debug_unwrap(most)) as index:
+        new, y = body(variables, tree_map(lambda leaf: leaf[index][0], xs))
+        _require_same_form(carry, new)
+        if count is not None and _vmaps(count):
+            new, y = _only_if(index[0] < count, new, variables, y)
+        if any(map(_is_differentiated, tree_leaves((new, y)))):
+            tape.obstacle = "it takes a gradient through a scan"
+
+        def stacked(leaf: Tensor) -> Tensor:
+            rows = tape.buffer(lambda: leaf.new_zeros(length, *leaf.shape), zeroed=most is not None)
+            return rows.index_put_((index,), leaf[None])  # type: ignore[no-any-return]
+
+        ys = tree_map(stacked, y)
+        assign(variables, new)
+    return variables, ys
+
+
+def _only_if(due: Tensor, new: Any, old: Any, y: Any) -> tuple[Any, Any]:
+    return select(due, new, old), select(due, y, tree_map(torch.zeros_like, y))
+
+
+def _require_same_form(old: Any, new: Any) -> None:
+    def check(before: Tensor, after: Tensor) -> None:
+        if (before.shape, before.dtype) != (after.shape, after.dtype):
+            raise TypeError(
+                f"scan's carry must keep its form, but a {before.dtype} {list(before.shape)} "
+                f"became a {after.dtype} {list(after.shape)}."
+            )
+
+    tree_map(check, old, new)
+
+
+def _vmaps(tensor: Tensor) -> int:
+    """How many `vmap`s it differs within."""
+    return debug_unwrap(tensor).dim() - tensor.dim()
+
+
+def _is_differentiated(tensor: Tensor) -> bool:
+    """Each transform wraps a tensor once, and only `vmap`'s wrapper hides an axis."""
+    inner = debug_unwrap(tensor, recurse=False)
+    if inner is tensor:
+        return tensor.requires_grad
+    return inner.dim() == tensor.dim() or _is_differentiated(inner)

@@ -1,0 +1,194 @@
+"""A procedure over fixed tensors, and the chain of compilers that make it fast."""
+
+import contextlib
+import functools
+import importlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from purerl.compiler import cache, plain
+from purerl.compiler.loops import DONATING, TAPE
+from purerl.compiler.lowering import Kernel, Schedule, lower
+from purerl.core.errors import first_line
+from purerl.core.importing import without_collecting
+
+Mode = Literal["auto", "torch", True, False]
+Call = Callable[[], Any]
+NATIVE_TORCH = (2, 11), (2, 14)
+"""The first and last versions that the native runner, with its private names, is tested on."""
+RARE = 300
+"""A kernel with under this fraction of a run's operations is not worth its seconds of compiling."""
+MULTIPLICATIONS_PER_THREAD = 30_000_000
+
+
+class Program:
+    """`run()` calls `procedure(*tensors)`, which overwrites some of them or returns others.
+
+    It may put plain data in `notes`. Where no user's code is involved, `description` is plain data
+    that determines it, with the package's source. A later process then need not trace it again.
+    """
+
+    def __init__(
+        self,
+        procedure: Callable[..., Sequence[Tensor] | None],
+        tensors: list[Tensor],
+        description: Any = None,
+        notes: dict[str, Any] | None = None,
+    ) -> None:
+        self.procedure, self.tensors, self.description = procedure, tensors, description
+        self.notes = {} if notes is None else notes
+        self.results: Sequence[Tensor] = ()
+        self.run: Call = self.call_python
+        self.schedule: Schedule | None = None
+
+    def call_python(self) -> None:
+        with _set(DONATING, True):
+            self.results = self.procedure(*self.tensors) or ()
+
+    def trace(self, on_miss: Call = lambda: None, *, cached: bool = False) -> Schedule:
+        def record() -> tuple[Schedule, dict[str, Any]]:
+            on_miss()
+            tape = _imported("tape").Tape(self.tensors)
+            with _set(TAPE, tape), _set(DONATING, True), without_collecting():
+                return lower(tape.record(lambda: self.procedure(*self.tensors) or ())), self.notes
+
+        if self.schedule is None and cached and self.description is not None:
+            layout = [(x.shape, x.stride(), x.dtype, x.device) for x in self.tensors]
+            self.schedule, notes = cache.schedule([self.description, layout], record)
+            self.notes.update(notes)
+        self.schedule = self.schedule or record()[0]
+        return self.schedule
+
+
+class Outcome(NamedTuple):
+    compiler: Literal["native", "torch", "eager"]
+    reason: str | None = None
+    """Why it is not the first choice."""
+
+
+def compile_programs(
+    programs: Sequence[Program], mode: Mode, threads: int, on_miss: Call = lambda: None
+) -> Outcome:
+    """By the native runner, else by `torch.compile`, else by repeating the traced operations.
+
+    With `mode=False`, a procedure with the user's code in it is left to be called each time.
+    """
+    chain = _chain(mode, all(x.is_cpu for each in programs for x in each.tensors))
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def begin() -> None:
+            on_miss() if chain else None
+            with contextlib.suppress(Exception):  # Compiling will meet it again, and tell.
+                if "native" in chain:
+                    stack.enter_context(_imported("native.building").preparing())
+
+        wanted = [each for each in programs if chain or each.description is not None]
+        try:
+            bound = [_Bound(each, each.trace(begin, cached=bool(chain))) for each in wanted]
+        except Exception as error:
+            reason = f"the code cannot be traced ({first_line(error)})"
+            return Outcome("eager", reason if chain else None)
+        jobs = [job for each in bound for job in each.worth_compiling()]
+        outcome, calls = _first_that_works(chain, jobs, threads, begin)
+    for each in bound:
+        each.install({id(job): call for job, call in zip(jobs, calls, strict=False)})
+    return outcome
+
+
+def _first_that_works(
+    chain: list[Literal["native", "torch"]], jobs: list[Any], threads: int, on_miss: Call
+) -> tuple[Outcome, list[Call]]:
+    reason = None
+    for name in chain:
+        try:
+            backend = _imported("native.building") if name == "native" else plain
+            return Outcome(name, reason), backend.compile_kernels(jobs, threads, on_miss)
+        except cache.CannotCompileError as error:
+            reason = reason or str(error)
+        except Exception as error:
+            reason = reason or f"compiling failed ({first_line(error)})"
+    return Outcome("eager", reason), []
+
+
+def threads_for(schedule: Schedule, most: int) -> int:
+    """Small matmuls lose by more threads, so those go only to large ones."""
+    main = max(schedule.kernels, key=lambda k: k.calls * k.multiplications, default=None)
+    return max(1, min(most, (main.multiplications if main else 0) // MULTIPLICATIONS_PER_THREAD))
+
+
+def _chain(mode: Mode, on_cpu: bool) -> list[Literal["native", "torch"]]:
+    version = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+    native = on_cpu and mode != "torch" and NATIVE_TORCH[0] <= version <= NATIVE_TORCH[1]
+    return [] if mode is False else ["native", "torch"] if native else ["torch"]
+
+
+def _imported(name: str) -> ModuleType:
+    """Only when it is needed, as it uses private names that a newer torch may lack."""
+    return importlib.import_module(f"purerl.compiler.{name}")
+
+
+@contextlib.contextmanager
+def _set(variable: Any, value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+class _Bound:
+    """A schedule with its tensors."""
+
+    def __init__(self, program: Program, schedule: Schedule) -> None:
+        self.program, self.schedule = program, schedule
+        buffers = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
+            for shape, strides, dtype, device in schedule.buffers
+        ]
+        self.tensors = [*program.tensors, *schedule.constants, *buffers]
+        self.jobs: list[tuple[Kernel, list[Tensor]]] = [
+            (kernel, [self.tensors[number] for number in kernel.tensors])
+            for kernel in schedule.kernels
+        ]
+
+    def worth_compiling(self) -> list[tuple[Kernel, list[Tensor]]]:
+        work = [len(kernel.lines) * kernel.calls for kernel, _ in self.jobs]
+        return [
+            job
+            for job, own in zip(self.jobs, work, strict=True)
+            if RARE * own > sum(work) or job[0].multiplications
+        ]
+
+    def install(self, compiled: dict[int, Call]) -> None:
+        calls = [compiled.get(id(job)) or plain.replayed(*job) for job in self.jobs]
+        self.program.run = self._sequence(self.schedule.steps, calls)
+        self.program.results = [self.tensors[number] for number in self.schedule.results]
+
+    def _sequence(self, steps: list[Any], calls: list[Call]) -> Call:
+        parts = [
+            calls[step]
+            if isinstance(step, int)
+            else functools.partial(
+                _repeat,
+                step[0] if step[1] is None else self.tensors[step[1]],
+                self._sequence(step[2], calls),
+            )
+            for step in steps
+        ]
+        return parts[0] if len(parts) == 1 else functools.partial(_in_turn, parts)
+
+
+def _repeat(count: int | Tensor, body: Call) -> None:
+    for _ in range(int(count)):
+        body()
+
+
+def _in_turn(calls: list[Call]) -> None:
+    for call in calls:
+        call()

@@ -1,0 +1,152 @@
+"""`jit` and `vmap`, for any pure function of pytrees."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+from torch.func import debug_unwrap
+
+from purerl.compiler.loops import DONATING, map_outside_stores, memory_of
+from purerl.compiler.program import Mode, Outcome, Program, compile_programs, threads_for
+from purerl.core.errors import PurerlError
+from purerl.core.trees import tree_leaves
+
+
+def vmap(function: Callable[..., Any], in_dims: Any = 0) -> Callable[..., Any]:
+    """`torch.vmap`, for pytrees that may hold `None`. `in_dims`: an axis or `None` per argument."""
+
+    @functools.wraps(function)
+    def mapped(*arguments: Any) -> Any:
+        leaves, structure = optree.tree_flatten(arguments)  # type: ignore[var-annotated, arg-type]
+        axes = in_dims if isinstance(in_dims, tuple | list) else [in_dims] * len(arguments)
+        by_leaf = [axis for axis, x in zip(axes, arguments, strict=True) for _ in tree_leaves(x)]
+        structures = []
+
+        def for_one(*own: Any) -> list[Any]:
+            results, form = optree.tree_flatten(function(*structure.unflatten(own)))  # type: ignore[misc]
+            structures.append(form)
+            return results
+
+        results = torch.vmap(for_one, tuple(by_leaf))(*leaves)
+        return structures[0].unflatten(results)
+
+    return mapped
+
+
+def jit(function: Callable[..., Any], compile: Mode = "auto") -> Callable[..., Any]:
+    """Compile a pure function at its first call with each set of shapes.
+
+    Arguments other than tensors are constants, and another value compiles again. Each `Store` in
+    the arguments, such as a state's replay, is donated: it is written in place, so pass on the
+    state that comes out, and do not use the old one's store again. All else is copied.
+    """
+    variants: dict[Any, _Variant] = {}
+
+    @functools.wraps(function)
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = optree.tree_flatten((args, kwargs))  # type: ignore[var-annotated, arg-type]
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        # Under another transform, that one must see the operations.
+        if DONATING.get() or not tensors or any(map(_is_transformed, tensors)):
+            return function(*args, **kwargs)
+        key = (structure, *map(_signature, leaves))
+        if (variant := variants.get(key)) is None:
+            variant = variants[key] = _Variant(function, compile, (args, kwargs))
+        return variant(tensors)
+
+    return compiled
+
+
+def _is_transformed(tensor: Tensor) -> bool:
+    return debug_unwrap(tensor) is not tensor or (tensor.requires_grad and torch.is_grad_enabled())
+
+
+def _signature(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.dtype, leaf.device
+    if type(leaf).__hash__ is None:
+        raise PurerlError(f"jit takes tensors and constants, not a {type(leaf).__name__}.")
+    return type(leaf), leaf
+
+
+class _Variant:
+    """The function for one set of shapes, on tensors of its own and the latest donated ones."""
+
+    def __init__(self, function: Callable[..., Any], mode: Mode, arguments: Any) -> None:
+        self.function, self.mode, self.threads = function, mode, torch.get_num_threads()
+        self.leaves, self.structure = optree.tree_flatten(arguments)  # type: ignore[var-annotated]
+        marks = tree_leaves(
+            map_outside_stores(lambda leaf: isinstance(leaf, Tensor) or 0, arguments)
+        )
+        self.donated = [
+            mark is not True for mark in marks if mark is True or isinstance(mark, Tensor)
+        ]
+        tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+        own = [
+            x if donated else x.detach().clone(memory_format=torch.contiguous_format)
+            for x, donated in zip(tensors, self.donated, strict=True)
+        ]
+        self.program = Program(self._procedure, own)
+        self.outcome: Outcome | None = None
+
+    def __call__(self, tensors: list[Tensor]) -> Any:
+        own, is_bound = self.program.tensors, self.outcome is not None
+        for index, (tensor, donated) in enumerate(zip(tensors, self.donated, strict=True)):
+            if not donated:
+                own[index].copy_(tensor)
+            elif tensor is not own[index] or not is_bound:
+                own[index], is_bound = tensor.contiguous(), False
+        if not is_bound:
+            self._compile()
+        before = torch.get_num_threads()
+        torch.set_num_threads(min(before, self.threads))
+        try:
+            self.program.run()
+        finally:
+            torch.set_num_threads(before)
+        made = iter(self.program.results)
+        return self.form.unflatten(
+            next(made).clone()
+            if kind == "made"
+            else value
+            if kind == "constant"
+            else (own if self.donated[value] else tensors)[value]
+            for kind, value in self.sources
+        )
+
+    def _compile(self) -> None:
+        if self.mode is not False:
+            with contextlib.suppress(Exception):  # Compiling says why it cannot be traced.
+                self.threads = threads_for(self.program.trace(), self.threads)
+        first, self.outcome = (
+            self.outcome is None,
+            compile_programs([self.program], self.mode, self.threads),
+        )
+        compiler, reason = self.outcome
+        if reason and compiler == "eager" and self.mode in (True, "torch"):
+            self.outcome = None
+            raise PurerlError(f"jit cannot compile, as {reason}.")
+        if reason and first:
+            warnings.warn(f"jit runs by {compiler}, as {reason}.", stacklevel=4)
+
+    def _procedure(self, *tensors: Tensor) -> list[Tensor]:
+        given = iter(tensors)
+        leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
+        args, kwargs = self.structure.unflatten(leaves)  # type: ignore[misc]
+        results, self.form = optree.tree_flatten(self.function(*args, **kwargs))
+        inputs = {memory_of(tensor): index for index, tensor in enumerate(tensors)}
+        self.sources: list[tuple[str, Any]] = [
+            ("constant", x)
+            if not isinstance(x, Tensor)
+            else ("given", inputs[memory_of(x)])
+            if memory_of(x) in inputs
+            else ("made", None)
+            for x in results
+        ]
+        made = [x for x, (kind, _) in zip(results, self.sources, strict=True) if kind == "made"]
+        return [x.detach().clone(memory_format=torch.contiguous_format) for x in made]
