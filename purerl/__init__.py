@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from purerl.algos.signals.curiosity import Curiosity
     from purerl.algos.signals.gail import GAIL
     from purerl.algos.signals.rnd import RND
-    from purerl.api import evaluate, export, load, play, record, resume, train, train_many
+    from purerl.api import bench, evaluate, export, load, play, record, resume, train, train_many
     from purerl.api.trainer import Trainer
     from purerl.compiler.loops import scan
     from purerl.compiler.transforms import jit, vmap
@@ -38,7 +38,17 @@ _HOMES = {
     "algos.signals.curiosity": ["Curiosity"],
     "algos.signals.gail": ["GAIL"],
     "algos.signals.rnd": ["RND"],
-    "api": ["evaluate", "export", "load", "play", "record", "resume", "train", "train_many"],
+    "api": [
+        "bench",
+        "evaluate",
+        "export",
+        "load",
+        "play",
+        "record",
+        "resume",
+        "train",
+        "train_many",
+    ],
     "core.errors": ["PurerlError"],
     "envs.config": ["Env"],
     "envs.tensor": ["TensorEnv"],
@@ -69,6 +79,7 @@ __all__ = [
     "Run",
     "TensorEnv",
     "Trainer",
+    "bench",
     "evaluate",
     "export",
     "jit",

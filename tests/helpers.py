@@ -5,8 +5,10 @@ import time
 import numpy as np
 import torch
 
+from purerl.compiler.loops import assign
 from purerl.config import Experiment
-from purerl.core.trees import named_leaves, tree_index, tree_leaves
+from purerl.core.noise import sample_noise
+from purerl.core.trees import named_leaves, tree_index, tree_leaves, tree_map
 from purerl.runs.checkpoints import Checkpoints
 from purerl.runs.folder import RunFolder
 from purerl.system.progress import Display
@@ -41,34 +43,42 @@ def metrics(run_dir):
     return RunFolder(run_dir).read_metrics()
 
 
-def collected(folder, members=1, **settings):
-    """The learner of a population that has just collected its first rollout."""
+def started(folder, members=1, **settings):
+    """A population that is ready for its first rollout, and its team and learner."""
     given = {"compile": False} | settings
     plans = [Plan(Experiment.parse(given | {"seed": seed})) for seed in range(members)]
-    seats = [(plan, RunFolder(folder / str(seed))) for seed, plan in enumerate(plans)]
-    for _, own in seats:
+    trials = [(plan, RunFolder(folder / str(seed))) for seed, plan in enumerate(plans)]
+    for _, own in trials:
         own.path.mkdir(parents=True)
-    population = Population(seats, Display(0, quiet=True), threads=1)
+    population = Population(trials, Display(0, quiet=True), threads=1)
     population.start()
     ((team, learner),) = population.learners.items()
+    return population, team, learner
+
+
+def collected(folder, members=1, **settings):
+    """The learner of a population that has collected its first rollout, and not yet learned."""
+    population, team, learner = started(folder, members, **settings)
     for member in population.live.values():
         member.before_rollout()
-    population.collect(team, learner)
+    if learner.trainer.env is None:
+        population._step_sources(team, learner)
+    for index in range(members) if learner.trainer.env else ():
+        state, noise = tree_index((learner.state, learner.actor.noise.device), index)
+        new, rollout = learner.trainer.collect(state, noise)
+        assign((state, tree_map(torch.from_numpy, learner.rollouts[index])), (new, rollout))
     assert len(population.live) == members
     return learner
 
 
 def update_arguments(learner):
     """The state, batch, demonstrations, noise and numbers of an update on the whole rollout."""
-    agent = learner.agent
-    state, rollout, numbers = tree_index(
-        (learner.state, learner.rollout, learner.numbers.device), 0
-    )
-    prepared = agent.prepare(state, rollout, numbers)
-    noise = learner.lockstep.noise(agent.noise(*rollout.valid.shape), 1)
-    noise.draw(0, np.random.default_rng(0))
+    trainer, whole = learner.trainer, tree_index(learner.state, 0)
+    state, rollout = trainer.agent_state(whole), tree_map(torch.from_numpy, learner.rollouts[0])
+    prepared = trainer.prepare(whole, rollout)
+    noise = sample_noise(trainer.agent.noise(*rollout.valid.shape), np.random.default_rng(0))
     batch = rollout._replace(targets=prepared.targets, memory=state.tracked.memory)
-    return state, batch, learner.demos, tree_index(noise.device, (0, 0)), numbers
+    return state, batch, trainer.demos, noise, whole.numbers
 
 
 def is_finite(tree):

@@ -11,6 +11,8 @@ from gymnasium import spaces
 
 import purerl
 
+TAXI = max(name for name in gymnasium.registry if name.startswith("Taxi-v"))
+
 
 def box(*shape, low=-1.0, high=1.0, dtype=np.float32):
     return spaces.Box(low, high, shape, dtype)

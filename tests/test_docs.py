@@ -28,6 +28,7 @@ def shortened(words):
     return {
         "train": [*words, *SHORT],
         "check": [*words, *SHORT[1:]],
+        "bench": ["bench", "--help"],  # It has tests of its own.
         "resume": [*words, "total_steps=2048"],
     }.get(words[0], words)
 

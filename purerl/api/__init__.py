@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +18,8 @@ from purerl.sweep.pool import run_sweep
 from purerl.sweep.trials import most_trials, require_room_for
 from purerl.system.isolation import isolated
 from purerl.system.progress import Display
+from purerl.tools.bench import Figures
+from purerl.tools.bench import bench as bench_kernels
 from purerl.tools.export import Exported, export_policy
 from purerl.tools.playback import Playback
 from purerl.trainer.policy import Policy
@@ -112,6 +114,18 @@ def export(
     """Write the policy as one ONNX file, once onnxruntime has been seen to agree with it."""
     path = absolute(output) if output else RunFolder(run_dir).path / "policy.onnx"
     return export_policy(run_dir, path, layout, which, team, _with_env(given_again))
+
+
+@isolated()
+def bench(
+    algo: Algorithm | str | Mapping[str, Any] = "ppo",
+    env: Any = "CartPole-v1",
+    *,
+    members: Sequence[int] = (1,),
+    **settings: Any,
+) -> dict[str, Figures]:
+    """Microseconds for a call of each kernel: `eager`, `torch` and `native`."""
+    return bench_kernels(experiment_of(algo, env, settings), members)
 
 
 def experiment_of(algo: Any, env: Any, settings: dict[str, Any]) -> Experiment:

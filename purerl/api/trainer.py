@@ -84,7 +84,9 @@ class Trainer(Iteration):
             ).numpy(force=True)
         with folder.claimed():
             last_seed, last_steps = self._saved.get(folder.path, (None, 0))
-            if last_seed != seed or last_steps > steps:
+            if (last_seed, last_steps) != (seed, folder.read_summary().get("env_steps")) or (
+                last_steps > steps
+            ):
                 require_unused(folder)
             plan.provenance.write(folder)
             Journal(plan.experiment, folder, Display(0, quiet=True)).write_once(member)

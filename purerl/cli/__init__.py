@@ -18,6 +18,7 @@ from purerl.system.allocator import keep_freed_memory
 COMPOSED = {
     "train": "train a run, or a sweep with -m (see purerl train --help)",
     "check": "try an environment and the whole training path for a few seconds",
+    "bench": "time each kernel, eager against compiled (train's settings, --members N ..., --json)",
 }
 """Commands whose arguments are Hydra's."""
 
@@ -43,7 +44,15 @@ def _dispatch(arguments: list[str]) -> None:
     if arguments and arguments[0] in COMPOSED:
         from purerl.cli.training import run_composed
 
-        return run_composed(arguments[0], arguments[1:])
+        own = argparse.ArgumentParser(f"purerl {arguments[0]}", add_help=False, allow_abbrev=False)
+        if arguments[0] == "bench":
+            own.add_argument("--members", type=_positive, nargs="+", default=[1])
+            own.add_argument("--json", action="store_true")
+        settings = [each for each in arguments[1:] if "=" in each and not each.startswith("-")]
+        flags, rest = own.parse_known_args([each for each in arguments[1:] if each not in settings])
+        return run_composed(
+            arguments[0], [*rest, *settings] if vars(flags) else arguments[1:], flags
+        )
     parsed, rest = parser.parse_known_args(arguments)
     options = vars(parsed)
     command = options.pop("command")

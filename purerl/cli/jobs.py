@@ -1,5 +1,7 @@
 """What Hydra calls with each composed config."""
 
+import contextlib
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +16,7 @@ from purerl.core.errors import PurerlError
 from purerl.sweep.pool import run_lone_trial, run_sweep
 from purerl.system.isolation import isolated
 from purerl.system.progress import Display
+from purerl.tools.bench import bench, print_table
 from purerl.tools.check import check
 from purerl.training.run import Run, start_run
 
@@ -33,8 +36,8 @@ def experiment_of(config: DictConfig, overrides: Sequence[str]) -> Experiment:
 class Job:
     """Each trial returns its score, which is what Hydra's sweepers optimise."""
 
-    def __init__(self, command: str, display: Display | None = None) -> None:
-        self.command, self.display = command, display
+    def __init__(self, command: str, display: Display | None = None, flags: Any = None) -> None:
+        self.command, self.display, self.flags = command, display, flags
         self.started = False
         self.error: PurerlError | None = None
         self.runs: dict[Path, Run] = {}
@@ -61,6 +64,11 @@ class Job:
         if self.command == "check":
             check(experiment)
             return None
+        if self.command == "bench":
+            with contextlib.redirect_stdout(sys.stderr):  # The result should stand alone.
+                results = bench(experiment, self.flags.members)
+            print(json.dumps(results)) if self.flags.json else print_table(results)
+            return None
         if self.display is None:
             with Display(0, 0) as self.display:
                 return self._run(config)
@@ -75,8 +83,8 @@ class Job:
     def run_batch(self, configs: Sequence[DictConfig], sweep: str) -> list[float]:
         """The entry for purerl's own launcher. A failed trial scores NaN."""
         experiments = [experiment_of(config, config.hydra.overrides.task) for config in configs]
-        if self.command == "check" or self.display is None:
-            raise PurerlError("purerl check takes one config. Leave out -m.")
+        if self.command != "train" or self.display is None:
+            raise PurerlError(f"purerl {self.command} takes one config. Leave out -m.")
         self.started, self.folder = True, Path(sweep)
         runs = run_sweep(experiments, self.folder, self.display)
         self.runs |= {run.dir: run for run in runs}

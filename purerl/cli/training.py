@@ -1,9 +1,10 @@
-"""`purerl train` and `purerl check`: from Hydra's command line to runs."""
+"""`purerl train`, `check` and `bench`: from Hydra's command line to runs."""
 
 import hashlib
 import os
 import re
 import sys
+from typing import Any
 from unittest import mock
 
 from purerl.core.errors import PurerlError
@@ -14,11 +15,11 @@ from purerl.system.progress import Display
 ONLY_PRINTING = ("-h", "--help", "--hydra-help", "-c", "--cfg", "-i", "--info", "--version", "-sc")
 
 
-def run_composed(command: str, arguments: list[str]) -> None:
+def run_composed(command: str, arguments: list[str], flags: Any) -> None:
     # The display opens first, as the imports below take seconds.
     printing = any(each.partition("=")[0] in ONLY_PRINTING for each in arguments)
     with Display(
-        0, 0, quiet=printing or command == "check" or "log.progress=false" in arguments
+        0, 0, quiet=printing or command != "train" or "log.progress=false" in arguments
     ) as display:
         with without_collecting():
             import hydra
@@ -44,7 +45,7 @@ def run_composed(command: str, arguments: list[str]) -> None:
             lambda given: str(absolute(str(given or default))),
             replace=True,
         )
-        job = Job(command, display)
+        job = Job(command, display, flags)
         try:
             folder, arguments = prepare(arguments)
             # Hydra reads the command line itself, and would print errors in its own way.

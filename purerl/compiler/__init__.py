@@ -1,1 +1,1 @@
-"""`jit`, `vmap` and `scan` for pure functions of pytrees. Private torch names are used only here."""
+"""`jit`, `vmap` and `scan` for pure functions. It alone uses torch's private names."""

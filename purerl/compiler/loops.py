@@ -112,7 +112,7 @@ def _traced(
 
     def variable(leaf: Tensor) -> Tensor:
         if model is not None and _vmaps(leaf) < _vmaps(model):  # It may come to differ by member.
-            return model.new_zeros(leaf.shape, dtype=leaf.dtype).copy_(leaf)
+            leaf = model.new_zeros(leaf.shape, dtype=leaf.dtype).copy_(leaf)
         return leaf.clone(memory_format=torch.contiguous_format)
 
     variables = map_outside_stores(variable, carry)

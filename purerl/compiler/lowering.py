@@ -1,4 +1,4 @@
-"""From a traced graph to a schedule: straight-line kernels over fixed buffers, and loops of them."""
+"""From a traced graph to a schedule: straight-line kernels on fixed buffers, and their loops."""
 
 import math
 from collections import defaultdict
@@ -76,8 +76,10 @@ def _reuse_memory(graph: Graph) -> None:
             uses[into] = sorted({*uses[into], *uses.pop(value, ())}, key=position.__getitem__)
 
     for operation in operations:
-        first, *rest = [value.resolved() for value in operation.reads] or [None]
-        if first is None or first.base or first in kept:
+        if operation.target not in (aten.clone.default, aten.copy_.default):
+            continue
+        first, *rest = [value.resolved() for value in operation.reads]
+        if first.base or first in kept:
             continue
         if operation.target is aten.clone.default and (copy := operation.results[0]):
             later = [use for use in uses[first] if position[use] > position[operation]]

@@ -27,7 +27,8 @@ def replayed(kernel: Kernel, tensors: list[Tensor]) -> Call:
     if onednn_is_faster():
         lines = [re.sub(r"(ops\.aten\.(b|add)?mm\.default)\(", r"matmul(\1, ", x) for x in lines]
     body = [*kernel.setup, "def run():", *(f"    {line}" for line in lines), "return run"]
-    return torch.inference_mode()(_defined(kernel, body)(*tensors))
+    run: Call = _defined(kernel, body)(*tensors)
+    return torch.inference_mode()(run)
 
 
 def _defined(kernel: Kernel, body: list[str]) -> Callable[..., Any]:

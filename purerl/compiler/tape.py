@@ -40,11 +40,13 @@ class Tape(TorchDispatchMode):
         self._outside = set(self._inputs)
 
     def record(self, procedure: Callable[[], Sequence[Tensor]]) -> Graph:
-        with _Watch(self), self:
-            results = procedure()
-        values = [self._value(result) for result in results]
-        if self.obstacle:
-            raise UntraceableError(self.obstacle)
+        try:
+            with _Watch(self), self:
+                results = procedure()
+            values = [self._value(result) for result in results]
+        finally:
+            if self.obstacle:  # It is also the cause of any error that followed it.
+                raise UntraceableError(self.obstacle)
         return Graph(self._blocks[0], self._inputs, self._constants, values)
 
     @contextlib.contextmanager
@@ -158,7 +160,7 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 def _place(tensor: Tensor) -> tuple[Any, ...]:
     """Tensors that show the same memory in the same way are one value."""
     strides = [s if size > 1 else 0 for size, s in zip(tensor.shape, tensor.stride(), strict=True)]
-    storage = StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+    storage = StorageWeakRef(tensor.untyped_storage())
     return storage, tensor.shape, tuple(strides), tensor.storage_offset(), tensor.dtype
 
 

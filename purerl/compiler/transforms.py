@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import optree
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ def vmap(function: Callable[..., Any], in_dims: Any = 0) -> Callable[..., Any]:
         structures = []
 
         def for_one(*own: Any) -> list[Any]:
-            results, form = optree.tree_flatten(function(*structure.unflatten(own)))  # type: ignore[misc]
+            results, form = optree.tree_flatten(function(*structure.unflatten(own)))
             structures.append(form)
             return results
 
@@ -41,22 +42,23 @@ def vmap(function: Callable[..., Any], in_dims: Any = 0) -> Callable[..., Any]:
 def jit(function: Callable[..., Any], compile: Mode = "auto") -> Callable[..., Any]:
     """Compile a pure function at its first call with each set of shapes.
 
-    Arguments other than tensors are constants, and another value compiles again. Each `Store` in
-    the arguments, such as a state's replay, is donated: it is written in place, so pass on the
-    state that comes out, and do not use the old one's store again. All else is copied.
+    Arguments other than tensors and arrays are constants, and another value compiles again. Each
+    `Store` in the arguments, such as a state's replay, is donated: it is written in place, so pass
+    on the state that comes out, and do not use the old one's store again. All else is copied.
     """
-    variants: dict[Any, _Variant] = {}
+    variants: dict[Any, Compiled] = {}
 
     @functools.wraps(function)
     def compiled(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = optree.tree_flatten((args, kwargs))  # type: ignore[var-annotated, arg-type]
+        leaves = [torch.as_tensor(x) if isinstance(x, np.ndarray) else x for x in leaves]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         # Under another transform, that one must see the operations.
         if DONATING.get() or not tensors or any(map(_is_transformed, tensors)):
             return function(*args, **kwargs)
         key = (structure, *map(_signature, leaves))
         if (variant := variants.get(key)) is None:
-            variant = variants[key] = _Variant(function, compile, (args, kwargs))
+            variant = variants[key] = Compiled(function, compile, structure.unflatten(leaves))
         return variant(tensors)
 
     return compiled
@@ -74,12 +76,15 @@ def _signature(leaf: Any) -> Any:
     return type(leaf), leaf
 
 
-class _Variant:
+class Compiled:
     """The function for one set of shapes, on tensors of its own and the latest donated ones."""
 
-    def __init__(self, function: Callable[..., Any], mode: Mode, arguments: Any) -> None:
-        self.function, self.mode, self.threads = function, mode, torch.get_num_threads()
-        self.leaves, self.structure = optree.tree_flatten(arguments)  # type: ignore[var-annotated]
+    def __init__(
+        self, function: Callable[..., Any], mode: Mode, arguments: Any, threads: int = 0
+    ) -> None:
+        """arguments: the positional and the named ones. Without `threads`, the work decides."""
+        self.function, self.mode, self.threads = function, mode, threads
+        self.leaves, self.structure = optree.tree_flatten(arguments)
         marks = tree_leaves(
             map_outside_stores(lambda leaf: isinstance(leaf, Tensor) or 0, arguments)
         )
@@ -120,13 +125,13 @@ class _Variant:
         )
 
     def _compile(self) -> None:
-        if self.mode is not False:
+        if not self.threads:
+            self.threads = torch.get_num_threads()
             with contextlib.suppress(Exception):  # Compiling says why it cannot be traced.
-                self.threads = threads_for(self.program.trace(), self.threads)
-        first, self.outcome = (
-            self.outcome is None,
-            compile_programs([self.program], self.mode, self.threads),
-        )
+                if self.mode is not False:
+                    self.threads = threads_for(self.program.trace(), self.threads)
+        first = self.outcome is None
+        self.outcome = compile_programs([self.program], self.mode, self.threads)
         compiler, reason = self.outcome
         if reason and compiler == "eager" and self.mode in (True, "torch"):
             self.outcome = None
@@ -137,7 +142,8 @@ class _Variant:
     def _procedure(self, *tensors: Tensor) -> list[Tensor]:
         given = iter(tensors)
         leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
-        args, kwargs = self.structure.unflatten(leaves)  # type: ignore[misc]
+        arguments: Any = self.structure.unflatten(leaves)
+        args, kwargs = arguments
         results, self.form = optree.tree_flatten(self.function(*args, **kwargs))
         inputs = {memory_of(tensor): index for index, tensor in enumerate(tensors)}
         self.sources: list[tuple[str, Any]] = [

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import optree
@@ -84,7 +84,8 @@ class Iteration:
         batches: Any
         if isinstance(algo, OnPolicy):
             batches = Minibatches(self.rollout_steps, slots, length, *algo.passes())
-            self.minibatches, self.most_updates = batches, batches.shape[0]
+            self.minibatches: Minibatches = batches
+            self.most_updates: int = batches.shape[0]
             shape = batches.length, batches.sequences
         else:
             assert isinstance(algo, OffPolicy)
@@ -97,7 +98,7 @@ class Iteration:
 
     def start(self, own: State, numbers: Mapping[str, float], seed: int) -> TrainState:
         """The state of a run that begins with these weights, on the CPU."""
-        algo, world, stored = self.agent.algo, (), ()
+        algo, world, stored = self.agent.algo, cast(Any, ()), cast(Any, ())
         if self.env is not None:
             noise = seeded_rng(seed, "resets").random(
                 (self.slots, self.env.reset_noise), np.float32
@@ -190,13 +191,13 @@ class Iteration:
         valid: Any = None,
     ) -> Batch:
         """One tick's row of a rollout. `valid` is false for a slot that made no real step."""
-        ends = (torch.as_tensor(flags).bool() for flags in (terminated, truncated))
+        ends = torch.as_tensor(terminated).bool(), torch.as_tensor(truncated).bool()
         after = fields_of(self.spec, next_observation)
         mask = mask_of(self.spec, next_observation, next_mask)
         if mask is None and self.spec.masked:
             raise PurerlError("This environment has action masks. Give them as next_mask.")
         real = torch.ones_like(decision.start) if valid is None else torch.as_tensor(valid).bool()
-        row = Batch(*decision, torch.as_tensor(reward).float(), *ends, after, mask, real)  # type: ignore[call-arg]
+        row = Batch(*decision, torch.as_tensor(reward).float(), *ends, after, mask, real)
         return tree_map(lambda leaf: leaf.to(self.device, copy=True), row)
 
     def learn(self, state: TrainState, rollout: Batch, noise: Any) -> tuple[TrainState, Metrics]:
@@ -234,7 +235,7 @@ class Iteration:
             return self.agent.prepare(self.agent_state(state), rollout, state.numbers)
 
     def remember(self, state: TrainState, rollout: Batch) -> tuple[TrainState, Tensor | None]:
-        """Count a rollout's steps. Off-policy, add it to replay and say how many updates it earns."""
+        """Count a rollout's steps. Off-policy, also store it, and count the updates it earns."""
         algo = self.agent.algo
         state = state._replace(env_steps=state.env_steps + rollout.valid.sum())
         if not isinstance(algo, OffPolicy):
@@ -268,7 +269,7 @@ class Iteration:
 
     def agent_state(self, state: TrainState) -> State:
         """As the algorithm sees it. Its tensors are the state's own."""
-        own = State(*state[: len(State._fields)])
+        own = State._make(state[: len(State._fields)])
         parts = {
             name: tree_replace(getattr(self.form, name), tree_leaves(getattr(own, name)))
             for name in ("optimizer", "tracked")
@@ -298,9 +299,9 @@ def require_one_member(state: TrainState) -> None:
 
 def _without_none(own: State) -> State:
     """`torch.vmap` refuses `None`."""
-    parts = own.optimizer, own.tracked
-    optimizer, tracked = optree.tree_map(lambda x: () if x is None else x, parts, none_is_leaf=True)  # type: ignore[arg-type, misc]
-    return own._replace(optimizer=optimizer, tracked=tracked)
+    parts: Any = {"optimizer": own.optimizer, "tracked": own.tracked}
+    parts = optree.tree_map(lambda x: () if x is None else x, parts, none_is_leaf=True)
+    return own._replace(**parts)
 
 
 def _as_vector(metrics: Metrics, like: Tensor) -> Tensor:

@@ -126,5 +126,6 @@ def sample(replay: Replay, noise: Tensor, length: int = 1, burn_in: int = 0) -> 
         return observation, columns["mask"][at] if "mask" in columns else None
 
     learning = torch.arange(len(rows), device=rows.device)[:, None] >= burn_in
-    step = (columns[name][now] for name in STEP_FIELDS)
-    return Batch(*seen(now), *step, *seen(after), real & learning, real & ~learning)  # type: ignore[call-arg]
+    step: dict[str, Any] = {name: columns[name][now] for name in STEP_FIELDS}
+    step |= dict(zip(("next_observation", "next_mask"), seen(after), strict=True))
+    return Batch(*seen(now), **step, valid=real & learning, burn_in=real & ~learning)

@@ -82,7 +82,7 @@ class Learner:
         self.actor = Actor(name, members, trainer, state, time)
         self.outcomes = HostCopy(Outcomes.empty(trainer.spec, time, trainer.slots), members)
         self.noise = NoiseBuffer(trainer.learn_requests, members)
-        halves = self.actor.decisions, self.outcomes
+        halves: Any = self.actor.decisions, self.outcomes
         self.rollouts = [_joined(*each) for each in zip(*(h.members for h in halves), strict=True)]
         """Each member's, as NumPy arrays."""
         rollout, self._notes = _joined(*(half.device for half in halves)), dict[str, Any]()

@@ -29,7 +29,7 @@ Seat = tuple[Plan, RunFolder] | None
 
 
 class Population:
-    """Members with the same shapes, stepped by the same programs. One that fails leaves the rest be.
+    """Members of one shape, stepped by the same programs. One that fails leaves the rest be.
 
     Whoever shares `pulse` can tell which member killed the process, or hangs.
     """

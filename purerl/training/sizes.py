@@ -61,8 +61,8 @@ class Sizes:
         self._footprint = footprint = Footprint(experiment, task, task.copies)
         self.total, self.update_work = footprint.bytes, footprint.update_work
 
-    def require_room(self) -> None:
-        experiment, room = self.experiment, usable_memory(self.experiment.device)
+    def require_room(self, members: int = 1) -> None:
+        experiment, room = self.experiment, usable_memory(self.experiment.device) // members
         if self.total > room:
             raise PurerlError(self._too_large(room))
         if (updates := self._footprint.updates) > MOST_IN_A_ROW:

@@ -34,7 +34,7 @@ def test_an_update_changes_no_argument_keeps_the_states_form_and_trains_every_ne
     learner = collected(tmp_path, algo={"name": name, "rollout_steps": 6}, **settings)
     arguments = update_arguments(learner)
     before, generator = tree_map(torch.clone, arguments), torch.get_rng_state()
-    state, _ = learner.agent.update(*arguments)
+    state, _ = learner.trainer.agent.update(*arguments)
     assert_trees_close(arguments, before, rtol=0, atol=0)
     assert torch.equal(generator, torch.get_rng_state())
     forms = [
@@ -55,7 +55,7 @@ def test_a_stored_sequence_gives_the_probabilities_of_acting_step_by_step(tmp_pa
         net={"hidden": [8], "memory": 4, "shared": shared},
     )
     state, batch, *_ = update_arguments(learner)
-    nets, memory = learner.agent.nets, learner.agent.nets.new_memory(3)
+    nets, memory = learner.trainer.agent.nets, learner.trainer.agent.nets.new_memory(3)
     assert batch.start[1:].any()
     for t in range(11):
         memory = tree_map(lambda m, t=t: m * ~batch.start[t, :, None], memory)
@@ -65,19 +65,19 @@ def test_a_stored_sequence_gives_the_probabilities_of_acting_step_by_step(tmp_pa
         )
         torch.testing.assert_close(nets.value(state.params, view), batch.target("value")[t])
         memory = nets.remember(state.params, view)
-    carried = tree_index(learner.collector.carry.memory, 0)
+    carried = tree_index(learner.state.acting.memory, 0)
     assert_trees_close(carried, {name: memory[name] for name in carried})
 
 
 @pytest.mark.parametrize("name", ["ppo", "sac"])
 def test_what_holes_hold_changes_nothing(tmp_path, name):
     learner = collected(tmp_path, algo={"name": name, "rollout_steps": 6}, **EVERYTHING)
-    rollout = learner.collector.rollouts[0]
+    rollout = learner.rollouts[0]
     rollout.valid[2, 1] = rollout.valid[4:, 0] = False
 
     def results():
         arguments = update_arguments(learner)
-        return learner.agent.update(*arguments), learner.agent.prepare(
+        return learner.trainer.agent.update(*arguments), learner.trainer.agent.prepare(
             *arguments[:2], arguments[-1]
         ).tracked
 
@@ -96,13 +96,13 @@ def test_the_pure_functions_pass_through_plain_torch_compile(tmp_path, name, mem
         env=MIXED,
         net={"hidden": [8], "memory": memory},
     )
-    agent, (state, batch, demos, noise, numbers) = learner.agent, update_arguments(learner)
+    agent, (state, batch, demos, noise, numbers) = learner.trainer.agent, update_arguments(learner)
     acting = (
         state,
         tree_index(batch.observation, 0),
         None,
         agent.nets.new_memory(3),
-        tree_index(learner.collector.noise.device, (0, 0)),
+        tree_index(learner.actor.noise.device, (0, 0)),
         numbers,
     )
     calls = [

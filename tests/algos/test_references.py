@@ -73,7 +73,7 @@ def test_updates_equal_stable_baselines3s(tmp_path, name, env):
 
     model.train()
     for _ in range(passes.get("n_epochs", 1)):
-        state, metrics = learner.agent.update(state, batch, *rest)
+        state, metrics = learner.trainer.agent.update(state, batch, *rest)
     assert_close(as_sb3(state.params), dict(model.policy.state_dict()), atol=2e-5, rtol=0)
     assert name == "a2c" or metrics["train/clip_fraction"] > 0
 
@@ -180,7 +180,7 @@ def test_sac_equals_plain_modules_and_torch_optim(tmp_path):
     batch, plain = batch._replace(mask=mask, next_mask=next_mask), PlainSAC(state.params)
     for _ in range(3):
         plain.update(batch, noise["algo"])
-        state, _ = learner.agent.update(state, batch, demos, noise, numbers)
+        state, _ = learner.trainer.agent.update(state, batch, demos, noise, numbers)
     pairs = [(state.params["actor"], plain.actor)]
     for k in range(2):
         pairs += [
@@ -206,11 +206,11 @@ def test_vmap_over_critics_equals_a_loop(tmp_path, memory):
         tmp_path, algo=algo, env={"id": "Pendulum-v1"}, net={"hidden": [8], "memory": memory}
     )
     arguments = update_arguments(learner)
-    mapped = learner.agent.update(*arguments)
-    learner.agent.nets.vmap_obstacle = "the test wants a loop"
+    mapped = learner.trainer.agent.update(*arguments)
+    learner.trainer.agent.nets.vmap_obstacle = "the test wants a loop"
     tree_map(
         lambda a, b: assert_close(a, b, atol=1e-5, rtol=1e-4),
         mapped,
-        learner.agent.update(*arguments),
+        learner.trainer.agent.update(*arguments),
     )
     assert len(mapped[0].params["critic"]["head.bias"].unique()) == 5

@@ -1,24 +1,19 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from purerl.training.lockstep import Lockstep, assign
 
 import purerl
-from purerl.compiler import (
-    Kernel,
-    cache,
-    compile_kernels,
-    door,
-    inductor,
-    precision,
-    rewrites,
-)
+from purerl.compiler import cache, precision, program
+from purerl.compiler.native import building, inductor, rewrites
+from purerl.compiler.program import Program, compile_programs
 from purerl.core.trees import tree_leaves
+from purerl.training.plan import Plan
 from tests.algos.test_purity import DEMOS, EVERYTHING
-from tests.helpers import assert_same_bits, assert_trees_close, collected, command
+from tests.helpers import assert_same_bits, assert_trees_close, command, started
 
 SGD = {"optimizer": "sgd", "lr": 1.0, "max_grad_norm": None, "epochs": 1}
 """A step that is the gradient itself."""
@@ -96,14 +91,13 @@ CASES = {
 
 
 def after_learning(folder, members, settings, rounds=1):
-    learner = collected(folder, members, **settings)
-    for done in range(rounds):
-        learner.learn(
-            {seat: np.random.default_rng(seat) for seat in range(members)},
-            dict.fromkeys(range(members), (done + 1) * learner.rollout.valid[0].numel()),
-        )
+    population, team, learner = started(folder, members, **settings)
+    for _ in range(rounds):
+        for member in population.live.values():
+            member.before_rollout()
+        population._iterate(team, learner)
     assert (learner.state.updates == rounds).all()
-    return learner.rollout, learner.state, learner.totals.device
+    return learner.rollouts, learner.state, learner.totals.device
 
 
 @pytest.mark.slow
@@ -121,9 +115,9 @@ def test_compiled_equals_eager_in_rollout_gradients_and_state(tmp_path, case):
 @pytest.mark.parametrize("case", CASES)
 def test_a_tape_repeats_what_the_python_does(tmp_path, monkeypatch, case):
     taped = after_learning(tmp_path / "taped", *CASES[case], rounds=3)
-    monkeypatch.setattr(Kernel, "use_tape", lambda self: None)
-    plain = after_learning(tmp_path / "plain", *CASES[case], rounds=3)
-    assert_trees_close(taped, plain, **ROUNDING)
+    monkeypatch.setattr(Plan, "description", lambda self: None)
+    python = after_learning(tmp_path / "plain", *CASES[case], rounds=3)
+    assert_trees_close(taped, python, **ROUNDING)
 
 
 def test_a_users_python_runs_on_every_eager_update(train):
@@ -146,19 +140,17 @@ def test_bf16_rounds_wide_products_and_their_gradients_and_nothing_else(monkeypa
     def rounded(x):
         return x.bfloat16().float()
 
-    def procedure(x, weight, wide, narrow, gradient):
-        wide.copy_(x @ weight)
-        narrow.copy_(x @ weight[:, :8])
-        gradient.copy_(torch.func.grad(lambda w: (x @ w * x).sum())(weight))
+    def multiply(x, weight):
+        with precision.BFloat16Matmuls():
+            return (
+                x @ weight,
+                x @ weight[:, :8],
+                torch.func.grad(lambda w: (x @ w * x).sum())(weight),
+            )
 
     generator = torch.Generator().manual_seed(0)
     x, weight = (torch.randn(2, 32, 32, generator=generator) for _ in range(2))
-    results = [torch.zeros(2, 32, width) for width in (32, 8, 32)]
-    lockstep = Lockstep(2, torch.device("cpu"), bf16=True)
-    kernel = lockstep.kernel("products", procedure, (x, weight, *results))
-    assert not mode or compile_kernels([kernel], None, 1, lambda: None) is None
-    kernel.run()
-    wide, narrow, gradient = results
+    wide, narrow, gradient = purerl.jit(purerl.vmap(multiply), compile=mode)(x, weight)
     torch.testing.assert_close(narrow, x @ weight[..., :8])
     for result, left, right in ((wide, x, weight), (gradient, x.mT, x)):
         expected = rounded(left) @ rounded(right)
@@ -179,20 +171,17 @@ def test_bf16_trains_images_with_memory_and_keeps_float32_weights(tmp_path):
 
 @pytest.mark.slow
 def test_an_index_out_of_range_in_compiled_code_is_an_exception():
-    values, index = torch.arange(4.0), torch.tensor([1])
-    kernel = Kernel(
-        "pick", lambda x, i, out: out.copy_(x[i]) is None or None, [values, index, torch.zeros(1)]
-    )
-    assert compile_kernels([kernel], None, 1, lambda: None) is None
-    index += 3
+    pick = purerl.jit(lambda x, index: x[index], compile=True)
+    assert pick(torch.arange(4.0), torch.tensor([1])) == 1
     with pytest.raises(RuntimeError, match="out of bounds"):
-        kernel.run()
+        pick(torch.arange(4.0), torch.tensor([4]))
 
 
 @pytest.mark.slow
 def test_numbers_never_recompile_and_a_compiled_run_resumes_exactly(train, monkeypatch):
     first = train(compile=True, total_steps=4_096)
-    monkeypatch.setattr(door, "_inductor", None)
+    monkeypatch.setattr(building, "_inductor", None)
+    monkeypatch.setattr(program, "lower", None)
     for trial in range(1, 13):
         algo = {
             "lr": trial * 1e-4,
@@ -200,7 +189,8 @@ def test_numbers_never_recompile_and_a_compiled_run_resumes_exactly(train, monke
             "lr_schedule": "linear",
             "clip_schedule": "cosine",
         }
-        assert train(algo, compile=True, seed=trial, total_steps=2_048).summary["compiled"]
+        run = train(algo, compile=True, seed=trial, total_steps=2_048)
+        assert run.summary["compiler"] == "native"
     assert_same_bits(
         first.dir, purerl.resume(train(compile=True, total_steps=2_048).dir, total_steps=4_096).dir
     )
@@ -211,15 +201,11 @@ def test_an_edit_is_compiled_anew_and_a_damaged_entry_is_rebuilt(tmp_path, monke
     folder = tmp_path / "José's cache"
     monkeypatch.setenv("PURERL_CACHE", folder.name)
 
-    def result(closed_over):
-        value = torch.ones(2)
-        kernel = Kernel(
-            "scale", lambda x: {"name": "kept"} if x.mul_(closed_over) is x else None, [value]
-        )
-        assert compile_kernels([kernel], None, 1, lambda: None) is None
-        kernel.run()
-        assert kernel.notes == {"name": "kept"}
-        return value.tolist()
+    def result(closed_over, shift=0):
+        scale = Program(lambda x: [x * closed_over + shift], [torch.ones(2)])
+        assert compile_programs([scale], True, 1) == ("native", None)
+        scale.run()
+        return scale.results[0].tolist()
 
     assert result(torch.tensor([2.0, 3])) == [2, 3]
     (library,) = folder.glob("kernels/*/loops.so")
@@ -232,20 +218,22 @@ def test_an_edit_is_compiled_anew_and_a_damaged_entry_is_rebuilt(tmp_path, monke
     (header,) = folder.glob("kernels/*/header.h.*")
     header.write_bytes(header.read_bytes()[:1000])
     assert result(torch.tensor([2.0, 4])) == [2, 4]
+    assert result(torch.tensor([2.0, 4]), shift=1) == [3, 5]
 
 
 def test_a_users_module_or_loss_is_keyed_on_its_graph(train, monkeypatch):
     keys, scale = [], [1.0]
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(door, "Entry", lambda key: keys.append(key) or cache.Entry(key))
+    monkeypatch.setattr(building, "Entry", lambda key: keys[-1].add(key) or cache.Entry(key))
 
     class Scaled(purerl.A2C):
         def value_loss(self, *arguments):
             return scale[0] * super().value_loss(*arguments)
 
     for scale[0] in (1.0, 1.0, 2.0):
+        keys.append(set())
         train(Scaled(), compile="auto", total_steps=1)
-    first, same, edited = keys[::3]
+    first, same, edited = keys
     assert first == same != edited
 
 
@@ -253,8 +241,8 @@ def test_a_cache_that_cannot_be_written_gives_way_to_a_temporary_one(tmp_path, m
     (tmp_path / "file").touch()
     monkeypatch.setenv("PURERL_CACHE", str(tmp_path / "file/cache"))
     entry = cache.Entry("key")
-    entry.store([Path(__file__)], {"metrics": []})
-    assert cache.Entry("key").notes() == {"metrics": []}
+    entry.store([Path(__file__)])
+    assert cache.Entry("key").is_whole
 
 
 @pytest.mark.parametrize(
@@ -291,13 +279,43 @@ def test_products_shared_out_among_threads_give_the_same_gradients():
     def gradients(x, *weights):
         return torch.func.grad(lambda w: ((x @ w[0].T).relu() @ w[1].T).square().mean())(weights)
 
-    results = torch.zeros_like(first), torch.zeros_like(second)
-    kernel = Kernel(
-        "shared",
-        lambda x, a, b, *out: assign(out, gradients(x, a, b)),
-        [x, first, second, *results],
+    shared = Program(gradients, [x, first, second])
+    (kernel,) = shared.trace().kernels
+    assert compile_programs([shared], True, 2) == ("native", None)
+    tensors = [*shared.tensors, *shared.results]
+    assert "bmm" in inductor.rewritten(kernel, [tensors[n] for n in kernel.tensors], 2).code
+    shared.run()
+    torch.testing.assert_close(shared.results, gradients(x, first, second))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("missing", "compiler"),
+    [
+        ("torch.__version__ = type(torch.__version__)('9.0.0')", "torch"),
+        ("import torch._inductor.inductor_prims as p; del p.force_stride_order", "torch"),
+        ("sys.modules['purerl.compiler.tape'] = None", "eager"),
+    ],
+)
+def test_a_missing_private_name_moves_down_the_chain(tmp_path, missing, compiler):
+    train = "purerl.train('a2c', total_steps=80, net={'hidden': []}, eval={'episodes': 0}).summary"
+    script = f"import sys, torch; {missing}; import purerl; s = {train}; print(s['compiler'])"
+    environment = os.environ | {"PURERL_CACHE": str(tmp_path / "empty")}
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True
     )
-    assert "bmm" in inductor.trace(kernel, 2).code
-    assert compile_kernels([kernel], None, 2, lambda: None) is None
-    kernel.run()
-    torch.testing.assert_close(results, gradients(x, first, second))
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.strip() == compiler
+
+
+@pytest.mark.slow
+def test_plain_torch_compile_equals_eager_and_resumes_exactly(tmp_path, train):
+    members, settings = CASES["sac-default-widths"]
+    results = [
+        after_learning(tmp_path / str(mode), members, settings | {"compile": mode})
+        for mode in (False, "torch")
+    ]
+    assert_trees_close(*results, **ROUNDING)
+    whole, half = (train(compile="torch", total_steps=steps) for steps in (2_048, 1_024))
+    assert purerl.resume(half.dir, total_steps=2_048).summary["compiler"] == "torch"
+    assert_same_bits(whole.dir, half.dir)

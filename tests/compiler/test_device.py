@@ -6,39 +6,35 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from purerl.training.lockstep import Mirror
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import purerl
-from purerl.compiler import (
-    Kernel,
-    cuda,
-    inductor,
-)
-from purerl.core.trees import tree_leaves
+from purerl.compiler.program import Program, compile_programs
+from purerl.core.trees import tree_leaves, tree_map
 from purerl.envs.classic import TWINS
-from purerl.system import processes, sizes
+from purerl.system import processes
+from purerl.training import sizes
+from purerl.training.members import HostCopy
 from tests.algos.test_purity import EVERYTHING
 from tests.compiler.test_compiler import CASES, after_learning
-from tests.helpers import assert_same_bits, assert_trees_close, collected, command, metrics
+from tests.helpers import assert_same_bits, assert_trees_close, command, metrics, started
 
 
 @pytest.mark.slow
-def test_the_warm_up_for_a_cuda_graph_leaves_the_tensors_as_they_were(monkeypatch):
-    monkeypatch.setattr(cuda, "capture", lambda call, device: (call(), call)[1])
+def test_the_warm_up_of_torch_compile_leaves_the_tensors_as_they_were():
     count = torch.zeros(2)
-    kernel = Kernel("count", lambda x: x.add_(1) is None or None, [count])
-    assert cuda.compile_and_capture([kernel], [inductor.trace(kernel, 1)]) is None
+    program = Program(lambda x: x.add_(1) is None or None, [count])
+    assert compile_programs([program], "torch", 1).compiler == "torch"
     assert count.tolist() == [0, 0]
-    kernel.run()
+    program.run()
     assert count.tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("case", [*CASES, *TWINS, "every signal"])
 def test_no_kernel_reads_a_value_or_mixes_in_a_tensor_of_the_host(tmp_path, case):
     """Either would break a CUDA graph. Tensors on the meta device have no values to read."""
-    plain = EVERYTHING if case == "every signal" else {"env": {"id": case}}
-    members, settings = CASES.get(case, (1, plain | {"algo": {"rollout_steps": 4}}))
+    usual = EVERYTHING if case == "every signal" else {"env": {"id": case}}
+    members, settings = CASES.get(case, (1, usual | {"algo": {"rollout_steps": 4}}))
     seen = set()
 
     class Devices(TorchDispatchMode):
@@ -47,10 +43,12 @@ def test_no_kernel_reads_a_value_or_mixes_in_a_tensor_of_the_host(tmp_path, case
             seen.update(x.device.type for x in tensors if x.dim())
             return op(*args, **(kwargs or {}))
 
-    for kernel in collected(tmp_path, members, **settings).kernels:
-        elsewhere = [tensor.to("meta") for tensor in kernel.tensors]
+    learner = started(tmp_path, members, **settings)[2]
+    learner.trainer.demos = tree_map(lambda leaf: leaf.to("meta"), learner.trainer.demos)
+    for program in learner.programs:
+        elsewhere = [tensor.to("meta") for tensor in program.tensors]
         with Devices():
-            kernel.call(*elsewhere)
+            Program(program.procedure, elsewhere).trace()
     assert seen == {"meta"}
 
 
@@ -108,7 +106,7 @@ def test_a_device_with_memory_of_its_own_gets_every_copy_that_it_needs(
     """As on a GPU, the kernels' tensors are not the host's arrays."""
     settings = settings | {"net": {"hidden": [8], "image_layout": "flat"}}
     shared = train(algo, total_steps=192, **settings)
-    monkeypatch.setattr(Mirror, "place", staticmethod(lambda tensor, device: tensor.clone()))
+    monkeypatch.setattr(HostCopy, "place", staticmethod(lambda tensor, device: tensor.clone()))
     apart = purerl.resume(train(algo, total_steps=128, **settings).dir, total_steps=192)
     assert_same_bits(shared.dir, apart.dir)
     assert shared.summary["train_return"] == apart.summary["train_return"]
@@ -135,7 +133,7 @@ def test_a_paused_member_logs_no_metrics_of_discarded_updates(monkeypatch):
 
     monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: [0], raising=False)  # One worker.
     shared = logged("shared")
-    monkeypatch.setattr(Mirror, "place", staticmethod(lambda tensor, device: tensor.clone()))
+    monkeypatch.setattr(HostCopy, "place", staticmethod(lambda tensor, device: tensor.clone()))
     assert any(shared) and logged("apart") == shared
 
 

@@ -1,17 +1,17 @@
 import pytest
 import torch
 
-from purerl.compiler import Kernel, compile_kernels, products
-from purerl.compiler.loops import assign
+from purerl.compiler import matmuls
+from purerl.compiler.program import Program, compile_programs
 
 
 @pytest.fixture(autouse=True)
 def _on_any_processor(monkeypatch):
-    monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(matmuls, "onednn_is_faster", lambda: True)
     before = torch.backends.mkldnn.matmul.fp32_precision
     yield
     torch.backends.mkldnn.matmul.fp32_precision = before
-    products.onednn_keeps_float32.cache_clear()
+    matmuls.onednn_keeps_float32.cache_clear()
 
 
 def random(*shapes):
@@ -25,34 +25,34 @@ def test_large_products_keep_the_digits_of_float32(mode):
         return x @ weight.mT, x.mT @ weight, torch.addmm(x[0, 0], x[1], weight[1])
 
     x, weight = random((2, 256, 256), (2, 256, 256))
-    results = tuple(map(torch.zeros_like, multiply(x, weight)))
-    kernel = Kernel("large", lambda x, w, *out: assign(out, multiply(x, w)), [x, weight, *results])
-    kernel.use_tape()
-    assert mode == "tape" or compile_kernels([kernel], None, 2, lambda: None) is None
-    kernel.run()
+    large = Program(multiply, [x, weight], description="large")
+    compiler = compile_programs([large], mode == "compiled", 2).compiler
+    assert compiler == {"tape": "eager", "compiled": "native"}[mode] and large.schedule
+    large.run()
+    results = large.results
     first = [result.clone() for result in results]
-    kernel.run()
+    large.run()
     assert all(map(torch.equal, first, results))  # Else a resumed run would round differently.
     for result, exact in zip(results, multiply(x.double(), weight.double()), strict=True):
         assert (result - exact).abs().max() < 2e-4  # In bfloat16 it is about 0.15.
 
 
 def test_only_large_float32_products_go_to_onednn(monkeypatch):
-    monkeypatch.setattr(products, "_through_onednn", lambda product: lambda *x: product(*x))
-    products.onednn_keeps_float32.cache_clear()
+    monkeypatch.setattr(matmuls, "_through_onednn", lambda product: lambda *x: product(*x))
+    matmuls.onednn_keeps_float32.cache_clear()
     large, small, row = random((256, 256), (64, 64), (1, 4_096))
-    assert products.fastest(torch.mm, large, large) is not torch.mm
+    assert matmuls.fastest(torch.mm, large, large) is not torch.mm
     for pair in [(small, small), (row, torch.zeros(4_096, 1_024)), (large.double(),) * 2]:
-        assert products.fastest(torch.mm, *pair) is torch.mm
+        assert matmuls.fastest(torch.mm, *pair) is torch.mm
 
 
 def test_a_library_that_rounds_is_not_used(monkeypatch):
     def rounding(product):
         return lambda *operands: product(*(x.bfloat16().float() for x in operands))
 
-    monkeypatch.setattr(products, "_through_onednn", rounding)
-    products.onednn_keeps_float32.cache_clear()
-    assert products.fastest(torch.mm, *random((256, 256), (256, 256))) is torch.mm
+    monkeypatch.setattr(matmuls, "_through_onednn", rounding)
+    matmuls.onednn_keeps_float32.cache_clear()
+    assert matmuls.fastest(torch.mm, *random((256, 256), (256, 256))) is torch.mm
 
 
 @pytest.mark.parametrize("setting", ["none", "ieee"])
@@ -60,7 +60,7 @@ def test_the_users_precision_is_put_back_even_after_an_error(setting):
     torch.backends.mkldnn.matmul.fp32_precision = setting
     left, right = random((256, 256), (255, 256))
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        products.fastest(torch.mm, left, right)(left, right)
+        matmuls.fastest(torch.mm, left, right)(left, right)
     assert torch.backends.mkldnn.matmul.fp32_precision == setting
 
 
@@ -74,14 +74,9 @@ def test_a_product_has_only_the_columns_that_are_used():
         return tuple(torch.vmap(torch.func.grad(value))(action, layer) for layer in layers)
 
     action, narrow, wide = (x / 4 for x in random((2, 64, 3), (2, 40, 20), (2, 40, 50)))
-    results = torch.zeros_like(action), torch.zeros_like(action)
-    kernel = Kernel(
-        "columns",
-        lambda a, n, w, *out: assign(out, gradients(a, n, w)),
-        [action, narrow, wide, *results],
-    )
-    assert compile_kernels([kernel], None, 1, lambda: None) is None
-    kernel.run()
-    torch.testing.assert_close(results, gradients(action, narrow, wide))
-    made = [step.keywords["out"].shape for step in kernel.run.args[0] if step.keywords]
+    columns = Program(gradients, [action, narrow, wide])
+    assert compile_programs([columns], True, 1).compiler == "native"
+    columns.run()
+    torch.testing.assert_close(columns.results, gradients(action, narrow, wide))
+    made = [step.keywords["out"].shape for step in columns.run.args[0] if step.keywords]
     assert sorted(made) == [(2, 3, 64), (2, 3, 64), (2, 64, 40), (2, 64, 40)]

@@ -8,7 +8,8 @@ import pytest
 from gymnasium import spaces
 
 import purerl
-from purerl.compiler import door, products, program
+from purerl.compiler import cache, matmuls, plain
+from purerl.compiler.native import runner
 from tests.helpers import saved_state
 from tests.tasks import Anything, box
 
@@ -38,18 +39,19 @@ def path(request, monkeypatch):
     """Forces a path in this process and its forks, and checks that it was taken."""
     name, taken = request.param, Path("taken").absolute()
     monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: [0], raising=False)  # One worker.
-    monkeypatch.setattr(products, "onednn_is_faster", lambda: name == "onednn")
-    monkeypatch.setattr(door, "source_digest", lambda key=door.source_digest(): key + name)  # noqa: B008
+    monkeypatch.setattr(matmuls, "onednn_is_faster", lambda: name == "onednn")
+    monkeypatch.setattr(plain, "onednn_is_faster", lambda: name == "onednn")
+    monkeypatch.setattr(cache, "source_digest", lambda *x, own=cache.source_digest: own(*x) + name)
     if name == "onednn":
-        products.onednn_keeps_float32.cache_clear()
-        if not products.onednn_keeps_float32():
+        matmuls.onednn_keeps_float32.cache_clear()
+        if not matmuls.onednn_keeps_float32():
             pytest.skip("oneDNN rounds on this processor")
-        through = products._through_onednn
-        monkeypatch.setattr(products, "_through_onednn", lambda f: taken.touch() or through(f))
+        through = matmuls._through_onednn
+        monkeypatch.setattr(matmuls, "_through_onednn", lambda f: taken.touch() or through(f))
     elif name == "unbound":
-        bind = program._bound_steps
-        monkeypatch.setattr(program, "MOST_KEPT_BYTES", -1)
-        monkeypatch.setattr(program, "_bound_steps", lambda *given: bind(*given) or taken.touch())
+        bind = runner._bound_steps
+        monkeypatch.setattr(runner, "MOST_KEPT_BYTES", -1)
+        monkeypatch.setattr(runner, "_bound_steps", lambda *given: bind(*given) or taken.touch())
     yield name
     assert name == "mkl" or taken.exists()
 
@@ -68,11 +70,12 @@ def assert_equal_to_eager(name, algo, members, **settings):
         )
         ends = [(run.summary["status"], run.summary.get("population")) for run in runs]
         assert ends == [("finished", members)] * members, runs[0].summary
+        assert runs[0].summary["compiler"] == ("native" if mode == "compiled" else "eager")
         states[mode] = [saved_state(run.dir) for run in runs]
     tolerance = KINKED if settings["net"]["activation"] == "relu" else SMOOTH
     for mode in ("tape", "compiled"):
         for found, wanted in zip(states[mode], states["eager"], strict=True):
-            assert wanted["all/updates"] >= 2  # The first call only records the tape.
+            assert wanted["all/updates"] >= 2
             errors = {
                 key: np.linalg.norm(found[key] - value) / (np.linalg.norm(value) + 1e-12)
                 for key, value in wanted.items()
@@ -117,7 +120,7 @@ def test_random_shapes(name, path, threads, population, kind):
         """Small sizes as often as large ones, as the rewrites have thresholds all the way up."""
         return int(np.exp(rng.uniform(np.log(low), np.log(high + 1))))
 
-    large = path == "onednn"  # It takes only large products.
+    large = path == "onednn"  # It takes only large matmuls.
     hidden = [between(128 if large else 3, 320) for _ in range(rng.integers(1 + large, 4))]
     # Some rewrites need a batch that the threads, or blocks of 16, divide.
     batch = 16 * between(9, 24) if large or threads > 1 else between(5, 300)

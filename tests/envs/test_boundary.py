@@ -218,7 +218,7 @@ def test_a_reused_array_keeps_its_final_observation_in_other_processes(tmp_path,
         make = functools.partial(Counter, in_place=True)
         return AsyncVectorEnv([make] * 2, shared_memory, autoreset_mode=AutoresetMode.SAME_STEP)
 
-    rollout = collected(tmp_path, algo=SHORT, env={"id": env}).collector.rollouts[0]
+    rollout = collected(tmp_path, algo=SHORT, env={"id": env}).rollouts[0]
     assert (rollout.next_observation[0] == rollout.observation[0] + 1).all()
 
 

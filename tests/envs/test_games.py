@@ -23,7 +23,7 @@ def transitions(rollout, slot):
 def test_agents_that_finish_early_leave_holes(tmp_path):
     rollout = collected(
         tmp_path, algo={"rollout_steps": 6}, env={"id": Staggered, "num_envs": 1}
-    ).collector.rollouts[0]
+    ).rollouts[0]
     assert rollout.valid.T.astype(int).tolist() == [[1, 0, 0] * 2, [1, 1, 0] * 2, [1, 1, 1] * 2]
     assert [(a, b, end) for a, b, _, end in transitions(rollout, 1)] == [(0, 1, 0), (1, 2, 1)] * 2
     assert (rollout.reward == rollout.action[..., 0])[rollout.valid].all()
@@ -32,7 +32,7 @@ def test_agents_that_finish_early_leave_holes(tmp_path):
 def test_a_transition_runs_from_a_move_to_the_next_turn_and_the_loser_sees_its_reward(tmp_path):
     rollout = collected(
         tmp_path, algo={"rollout_steps": 6}, env={"id": Relay, "num_envs": 1}
-    ).collector.rollouts[0]
+    ).rollouts[0]
     assert transitions(rollout, 0) == [[0, 2, 0, 0], [2, 3, 1, 1]] * 2
     assert transitions(rollout, 1) == [[1, 3, -1, 1]] * 2
     assert rollout.action[1, 1] == rollout.action[2, 1]  # It is held while the agent waits.
@@ -42,7 +42,7 @@ def test_in_self_play_the_learner_takes_each_seat_in_turn_and_has_no_holes(tmp_p
     learner = collected(
         tmp_path, algo={"rollout_steps": 6}, env={"id": Relay, "num_envs": 1}, self_play={}
     )
-    assert sorted(transitions(learner.collector.rollouts[0], 0)) == sorted(
+    assert sorted(transitions(learner.rollouts[0], 0)) == sorted(
         [[0, 2, 0, 0], [2, 3, 1, 1], [1, 3, -1, 1]] * 2
     )
 

@@ -67,7 +67,7 @@ class Layout(Counter):
 def test_each_member_and_copy_has_its_own_draws_and_a_seed_repeats_them(tmp_path, env):
     def seen(members):
         settings = {"algo": SHORT, "env": env | {"num_envs": 2}}
-        rollouts = collected(tmp_path / str(members), members, **settings).collector.rollouts
+        rollouts = collected(tmp_path / str(members), members, **settings).rollouts
         return np.stack([each.observation[0][0, :2] for each in rollouts])
 
     together = seen(2)

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 import purerl
 from tests import tasks
 from tests.helpers import EAGER, SMALL_NET, assert_same_bits, collected, command, metrics
-from tests.tasks import Counter, Cue, Faulty
+from tests.tasks import TAXI, Counter, Cue, Faulty
 
 SHORT = {"rollout_steps": 12, "epochs": 1}
 
@@ -23,7 +23,7 @@ def vector(mode, make=Counter, count=2):
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_only_real_transitions_count_in_each_autoreset_mode(tmp_path, train, mode, in_place):
     env = functools.partial(vector, mode, functools.partial(Counter, in_place=in_place))
-    rollout = collected(tmp_path, algo=SHORT, env={"id": env}).collector.rollouts[0]
+    rollout = collected(tmp_path, algo=SHORT, env={"id": env}).rollouts[0]
     pairs = np.stack([rollout.observation[0], rollout.next_observation[0]], -1)[
         rollout.valid
     ].reshape(-1, 2)
@@ -202,7 +202,7 @@ def test_a_users_tensor_environment_learns_within_its_mask(train):
 def test_a_tensor_environment_truncates_and_keeps_the_true_next_observation(tmp_path):
     rollout = collected(
         tmp_path, algo={"rollout_steps": 202}, env={"id": "Pendulum-v1", "num_envs": 2}
-    ).collector.rollouts[0]
+    ).rollouts[0]
     follows = (rollout.next_observation[0][:-1] == rollout.observation[0][1:]).all((1, 2))
     assert [
         np.flatnonzero(x).tolist() for x in (~follows, rollout.truncated[:, 0], rollout.start[:, 0])
@@ -218,7 +218,7 @@ class OnlyLegal(gymnasium.Wrapper):
 @pytest.mark.parametrize("algo", ["ppo", {"name": "sac", "updates_per_step": 0.01}])
 def test_taxi_is_never_sent_a_forbidden_action(train, algo):
     settings = {"total_steps": 4_096, "net": {"hidden": [8]}, "eval": {"episodes": 2}}
-    env = {"id": "Taxi-v4", "wrappers": [OnlyLegal]}
+    env = {"id": TAXI, "wrappers": [OnlyLegal]}
     assert train(algo, env, **settings).summary["status"] == "finished"
     with pytest.raises(AssertionError):
         train(algo, env | {"use_masks": False}, **settings)

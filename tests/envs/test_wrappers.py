@@ -128,7 +128,7 @@ def test_the_score_is_the_tasks_own_return(train, env):
 
 
 def test_learning_takes_the_wrapped_reward(tmp_path, train):
-    assert (collected(tmp_path, algo=SHORT, env={"id": tenfold}).rollout.reward == 10).all()
+    assert (collected(tmp_path, algo=SHORT, env={"id": tenfold}).rollouts[0].reward == 10).all()
     run = train(SHORT, {"id": Counter, "wrappers": ["NormalizeReward"]}, **SCORED)
     assert purerl.record(run.dir, "own/task-v0", 1)["return_mean"] == run.score == 3
     assert minari.load_dataset("own/task-v0")[0].rewards.tolist() == [1, 1, 1]

@@ -1,16 +1,20 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import purerl
+from purerl.compiler.loops import assign
+from purerl.core.noise import sample_noise
 from purerl.core.spec import Spec
+from purerl.core.state import Batch
+from purerl.core.trees import tree_map
 from purerl.envs.source import Outcomes
-from purerl.runs.checkpoints import Checkpoints
-from purerl.runs.folder import RunFolder
+from purerl.runs.replay_files import ReplayFiles
+from purerl.trainer import replay
+from purerl.trainer.replay import row_bytes
 from purerl.training import sizes
-from purerl.training.replay import Replay, row_bytes
-from purerl.training.rollout import Decisions, as_batch
 from tests.helpers import SMALL_NET, checkpoint
 from tests.tasks import Anything, Counter, box
 
@@ -18,8 +22,14 @@ SPEC = Spec(box(1), box(1))
 
 
 def empty(time, slots):
-    batch = as_batch(Decisions.empty(SPEC, time, slots), Outcomes.empty(SPEC, time, slots))
-    return batch._replace(burn_in=np.zeros((time, slots), bool))
+    start, action = np.zeros((time, slots), bool), np.zeros((time, slots, 1), np.float32)
+    outcomes = Outcomes.empty(SPEC, time, slots)._asdict()
+    return Batch(SPEC.observation_arrays(time, slots), None, start, action, **outcomes)
+
+
+def sample(ring, generator, sequences, *window):
+    noise = sample_noise(replay.noise(sequences), generator)
+    return tree_map(torch.Tensor.numpy, replay.sample(ring, noise, *window))
 
 
 def counting(slots, generator, holes=0.0, length=3):
@@ -35,16 +45,17 @@ def counting(slots, generator, holes=0.0, length=3):
         tick.start[0], tick.truncated[0] = taken % length == 0, taken % length == length - 1
         tick.reward[0] = taken + 1_000 * np.arange(slots)
         taken += tick.valid[0]
-        yield tick
+        yield tree_map(torch.from_numpy, tick)
 
 
 def test_a_ring_of_8_on_the_truncating_counter():
-    replay, generator, batch = Replay(SPEC, 8, 1), np.random.default_rng(0), empty(1, 200)
+    ring, generator = replay.init(SPEC, 8, 1), np.random.default_rng(0)
     for _, tick in zip(range(20), counting(1, generator), strict=False):
-        replay.add(tick)
-    replay.sample(generator, batch)
-    assert (batch.next_observation[0] == batch.observation[0] + 1).all()
-    assert set(batch.reward.ravel()) == {15, 16, 17, 18, 19}
+        ring = replay.add(ring, tick)
+    batch = sample(ring, generator, 6_000)
+    assert (batch.next_observation[0] == batch.observation[0] + 1)[batch.valid].all()
+    rewards, counts = np.unique(batch.reward[batch.valid], return_counts=True)
+    assert rewards.tolist() == [15, 16, 17, 18, 19] and counts.max() < 1.2 * counts.min()
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -58,23 +69,33 @@ def test_a_ring_of_8_on_the_truncating_counter():
 def test_windows_are_consecutive_real_steps_also_after_saving(
     tmp_path_factory, slots, capacity, length, holes, ticks
 ):
-    generator, checkpoints = (
-        np.random.default_rng(0),
-        Checkpoints(RunFolder(tmp_path_factory.mktemp("replay"))),
-    )
-    replay, restored = Replay(SPEC, capacity, slots), Replay(SPEC, capacity, slots)
+    generator, folder = np.random.default_rng(0), tmp_path_factory.mktemp("replay")
+    ring, restored = (replay.init(SPEC, capacity, slots) for _ in range(2))
+    files = ReplayFiles(ring, "0")
     for index, tick in zip(range(ticks), counting(slots, generator, holes, length), strict=False):
-        replay.add(tick)
+        assign(ring, replay.add(ring, tick))
         if index % 13 == 0:
-            replay.save(checkpoints.replay, "0")
-    restored.restore(replay.save(checkpoints.replay, "0"), checkpoints)
-    assert all(
-        np.array_equal(replay.columns[name], restored.columns[name]) for name in replay.columns
-    )
-    if replay.can_sample():
-        restored.sample(generator, batch := empty(6, 30), burn_in=2)
+            files.save(folder)
+    ReplayFiles(restored, "0").restore(files.save(folder), folder)
+    columns = ring.store.columns
+    assert all(torch.equal(columns[k][:-1], restored.store.columns[k][:-1]) for k in files.columns)
+    stored = columns["following"][: min(capacity, int(ring.written))] >= 0
+    if stored.any():
+        batch, unbroken = (
+            sample(r, np.random.default_rng(1), 2_000, 4, 2) for r in (restored, ring)
+        )
         real, seen = batch.valid | batch.burn_in, batch.observation[0][..., 0]
-        assert batch.valid[-1].all() and not batch.valid[:2].any()
+        assert np.array_equal(batch.valid, unbroken.valid)
+        assert np.array_equal(batch.reward[real], unbroken.reward[real])
+        # Every stored step is drawn. Only an overwritten one, at most one a slot, is a hole.
+        assert set(batch.reward[-1, batch.valid[-1]]) == set(
+            columns["reward"][: len(stored)][stored].tolist()
+        )
+        count = int(stored.sum())
+        assert batch.valid[-1].mean() >= (
+            1 if ring.written <= capacity else count / (count + slots) - 0.05
+        )
+        assert not batch.valid[:2].any()
         assert (np.diff(batch.reward, axis=0) == 1)[real[:-1]].all()
         assert (seen == batch.reward % 1_000 % length)[real].all()
         assert (batch.next_observation[0][..., 0] == seen + 1)[real].all()

@@ -25,7 +25,7 @@ from tests.helpers import (
     start,
     wait_until,
 )
-from tests.tasks import Counter, Cue, Faulty, SavedWalk
+from tests.tasks import TAXI, Counter, Cue, Faulty, SavedWalk
 from tests.wandb_files import read_offline_run
 
 PPO = {"rollout_steps": 16, "epochs": 2, "minibatch_size": 48}
@@ -58,7 +58,7 @@ def learned(rows):
     [
         (PPO, {"id": "CartPole-v1", "backend": "gymnasium"}, NORMALIZED),
         (PPO, "CartPole-v1", MEMORY),
-        (PPO, "Taxi-v4", {"rewards": {"rnd": {}, "curiosity": {}}}),
+        (PPO, TAXI, {"rewards": {"rnd": {}, "curiosity": {}}}),
         (
             {"name": "a2c", "rollout_steps": 8},
             {

@@ -1,5 +1,6 @@
 # @package _global_
 # Taxi tells its legal actions in `info`, so they are masked without a setting.
+# Older versions of Gymnasium have it as env.id=Taxi-v3.
 env:
   id: Taxi-v4
   num_envs: 16
