@@ -182,8 +182,8 @@ class Experiment(Settings):
         return Agent(spec, self.algo, self.net, self.normalize, self.signals, self.cloning)
 
     def numbers_at(self, progress: float, env_steps: int) -> dict[str, float]:
-        """Every number that the compiled programs take, by its key."""
-        numbers = self.algo.numbers(progress) | {"rewards.extrinsic.gamma": self.algo.gamma}
+        """Every number that the compiled programs take, but for those that follow another."""
+        numbers = self.algo.numbers(progress)
         for name, stream in self.rewards.items():
             numbers |= {
                 f"rewards.{name}.{key}": value for key, value in stream.numbers(progress).items()

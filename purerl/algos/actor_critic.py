@@ -3,11 +3,11 @@
 import abc
 from typing import Annotated, Any, Literal
 
-import torch
 from torch import Tensor
 
 from purerl.algos.base import OnPolicy
-from purerl.core.optimizers import SGD, Adam, Optimizer, RMSprop, clip_by_global_norm, descend
+from purerl.core.gradients import gradient_step
+from purerl.core.optimizers import SGD, Adam, Optimizer, RMSprop
 from purerl.core.returns import gae
 from purerl.core.settings import (
     NUMBER,
@@ -57,20 +57,15 @@ class ActorCritic(OnPolicy):
         return (value - batch.target("return")).square()
 
     def heads(self, spec: Spec) -> Heads:
-        return Heads(
-            hidden=(64, 64),
-            activation="tanh",
-            state_dependent_std=self.state_dependent_std,
-            orthogonal_init=True,
-        )
+        own_std = self.state_dependent_std
+        return Heads((64, 64), "tanh", state_dependent_std=own_std, orthogonal_init=True)
 
     def init(self, nets: Networks, state: State) -> State:
         params = state.params
         if LOG_STD in (actor := params["actor"]):
             params = params | {"actor": actor | {LOG_STD: actor[LOG_STD] + self.initial_log_std}}
-        return state._replace(
-            params=params, optimizer={"all": OPTIMIZERS[self.optimizer].init(params)}
-        )
+        optimizer = OPTIMIZERS[self.optimizer].init(params)
+        return state._replace(params=params, optimizer={"all": optimizer})
 
     def not_inherited(self) -> set[str]:
         return {f"actor/{LOG_STD}"} if "initial_log_std" in self.model_fields_set else set()
@@ -94,9 +89,8 @@ class ActorCritic(OnPolicy):
             gae_lambda=numbers["gae_lambda"],
         )
         advantage = (advantages * numbers["strengths"]).sum(-1)
-        return {"value": value, "return": value + advantages, "advantage": advantage} | (
-            self.policy_targets(nets, state, view, rollout)
-        )
+        targets = {"value": value, "return": value + advantages, "advantage": advantage}
+        return targets | self.policy_targets(nets, state, view, rollout)
 
     def policy_targets(
         self, nets: Networks, state: State, view: View, rollout: Batch
@@ -111,18 +105,14 @@ class ActorCritic(OnPolicy):
         advantage = batch.target("advantage")
         if self.standardize_advantages:
             advantage = standardize(advantage, batch.valid)
-        policy_loss, figures = self.policy_loss(
-            policy.log_prob(batch.action), advantage, batch, numbers
-        )
+        log_prob = policy.log_prob(batch.action)
+        policy_loss, figures = self.policy_loss(log_prob, advantage, batch, numbers)
 
         # A stream without strength has no effect, not even through shared layers.
         in_use = numbers["strengths"] != 0
         value_loss = (self.value_loss(value, batch, numbers) * in_use).sum(-1)
-        figures |= {
-            "policy_loss": policy_loss,
-            "value_loss": value_loss,
-            "entropy": policy.entropy(),
-        }
+        entropy = policy.entropy()
+        figures |= {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
         means = {name: masked_mean(figure, batch.valid) for name, figure in figures.items()}
         loss = (
             means["policy_loss"]
@@ -134,22 +124,16 @@ class ActorCritic(OnPolicy):
     def update(
         self, nets: Networks, state: State, batch: Batch, noise: dict[str, Any], numbers: Numbers
     ) -> tuple[State, Metrics]:
-        gradients, metrics = torch.func.grad(self.loss, has_aux=True)(
-            state.params, nets, state, batch, numbers
+        critic_norm = numbers.get("critic_max_grad_norm")
+        state, metrics = gradient_step(
+            lambda params: self.loss(params, nets, state, batch, numbers),
+            state,
+            OPTIMIZERS[self.optimizer],
+            "all",
+            lr={name: numbers["critic_lr" if name == "critic" else "lr"] for name in state.params},
+            max_norm=numbers.get("max_grad_norm"),
+            own_max_norms=None if critic_norm is None else {"critic": critic_norm},
         )
-        if "critic_max_grad_norm" in numbers:
-            critic = clip_by_global_norm(gradients.pop("critic"), numbers["critic_max_grad_norm"])
-            gradients = clip_by_global_norm(gradients, numbers.get("max_grad_norm")) | {
-                "critic": critic
-            }
-        else:
-            gradients = clip_by_global_norm(gradients, numbers.get("max_grad_norm"))
-
-        direction, optimizer = OPTIMIZERS[self.optimizer].update(gradients, state.optimizer["all"])
-        params = {
-            name: descend(own, direction[name], numbers["critic_lr" if name == "critic" else "lr"])
-            for name, own in state.params.items()
-        }
         value, target = batch.target("value")[..., 0], batch.target("return")[..., 0]
         metrics["explained_variance"] = explained_variance(value, target, batch.valid)
-        return state._replace(params=params, optimizer={"all": optimizer}), metrics
+        return state, metrics

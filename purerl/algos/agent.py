@@ -14,6 +14,7 @@ from purerl.algos.demos import sample_windows
 from purerl.algos.signals.base import RewardSignal
 from purerl.algos.streams import Streams
 from purerl.core.actions import uniform_action
+from purerl.core.errors import PurerlError
 from purerl.core.noise import Draw, Noise, seeded_rng
 from purerl.core.returns import running_returns
 from purerl.core.settings import Settings
@@ -22,6 +23,7 @@ from purerl.core.state import Batch, Memory, Metrics, Numbers, Observation, Stat
 from purerl.core.statistics import Moments, masked_mean
 from purerl.core.trees import tree_map
 from purerl.nets.config import Net
+from purerl.nets.modules import initializing
 from purerl.nets.networks import Networks
 
 
@@ -51,10 +53,28 @@ class Agent:
         cloning: Cloning | None,
     ) -> None:
         self.spec, self.algo, self.normalize, self.cloning = spec, algo, normalize, cloning
-        self.nets = Networks(spec, net, algo.heads(spec), streams=1 + len(signals))
+        streams = 1 + len(signals)
+        self.nets = Networks(spec, net, algo.heads(spec), algo.networks(spec, streams), streams)
+        if cloning and "actor" not in self.nets.networks:
+            raise PurerlError(
+                f"cloning trains the network called actor, and {algo.name()} has none. Use "
+                "rewards.gail to learn from the demonstrations."
+            )
         self.streams = Streams(self.nets, signals)
         self.sequence_length = net.sequence_length if net.memory else 1
         self.burn_in = net.burn_in if net.memory else 0
+        rates = [name for name in type(algo).model_fields if name.endswith("_lr")]
+        self._follows = dict.fromkeys(rates, "lr") | {"rewards.extrinsic.gamma": "gamma"}
+        self._is_pure = False
+
+    def require_pure(self) -> None:
+        """Refuse the user's modules and signals that would train wrongly. They may still act."""
+        if not self._is_pure:  # A sweep's trials share one agent.
+            self.nets.require_pure()
+            for key in self.streams.of_user:
+                with initializing(0):
+                    self.streams.require_pure(key, self.init(seed=0, slots=1))
+        self._is_pure = True
 
     def init(self, seed: int, slots: int, team: str = "", algo: Algorithm | None = None) -> State:
         """`algo` stands in for this agent's own where numbers, such as `alpha`, differ."""
@@ -65,16 +85,15 @@ class Agent:
         tracked = Tracked(
             observations=moments if self.normalize.observations else (None,) * len(moments),
             returns=Moments.empty() if self.normalize.rewards else None,
-            running_return=torch.zeros(slots) if self.normalize.rewards else None,
+            running_return=torch.zeros(slots).float() if self.normalize.rewards else None,
             memory=self.nets.new_memory(slots) if isinstance(self.algo, OnPolicy) else {},
             signals={},
         )
         state = State(params, frozen, {}, {}, tracked, torch.zeros((), dtype=torch.int64))
-        state = self.streams.init((algo or self.algo).init(self.nets, state), signals_seed)
+        with initializing(nets_seed + 1):
+            state = self.streams.init((algo or self.algo).init(self.nets, state), signals_seed)
         if self.cloning:
-            state = state._replace(
-                optimizer=state.optimizer | {"cloning": self.cloning.init(params)}
-            )
+            state.optimizer["cloning"] = self.cloning.init(params)
         return tree_map(torch.clone, state)  # Targets begin as the very tensors that they follow.
 
     def act(
@@ -87,13 +106,14 @@ class Agent:
         numbers: Numbers,
     ) -> tuple[Tensor, Memory]:
         """An action vector for each observation, and the given memories after it."""
+        numbers = self._with_followers(numbers)
         view = self.nets.look(state.params, state, observation, mask, memory)
         action = self.algo.with_numbers(numbers).act(self.nets, state, view, noise, numbers)
         if noise is not None and "warming_up" in numbers:
-            action = torch.where(
-                numbers["warming_up"] > 0, uniform_action(self.spec, noise, mask), action
-            )
-        return action, self.nets.remember(state.params, view, critic="critic" in memory)
+            random = uniform_action(self.spec, noise, mask)
+            action = torch.where(numbers["warming_up"] > 0, random, action)
+        acting = all(self.nets.networks[name].acts for name in memory)
+        return action, self.nets.remember(state.params, view, acting=acting)
 
     def value(
         self, state: State, observation: Observation, mask: Tensor | None, memory: Memory
@@ -104,7 +124,7 @@ class Agent:
         return value if state.tracked.returns is None else value * state.tracked.returns.magnitude()
 
     def prepare(self, state: State, rollout: Batch, numbers: Numbers) -> Prepared:
-        numbers = self.streams.with_stream_numbers(numbers)
+        numbers = self.streams.with_stream_numbers(self._with_followers(numbers))
         tracked = self._track(state, rollout, numbers)
         if not isinstance(self.algo, OnPolicy):
             return Prepared({}, {}, tracked)
@@ -114,11 +134,8 @@ class Agent:
         algo = self.algo.with_numbers(numbers)
         targets = algo.prepare(self.nets, self._own(state), rollout, numbers)
         targets |= {"reward": rollout.reward, "terminated": rollout.terminated}
-        after = (
-            self.nets.remember(state.params, self.nets.view(state.params, state, rollout))
-            if first
-            else {}
-        )
+        view = self.nets.view(state.params, state, rollout) if first else None
+        after = self.nets.remember(state.params, view) if view else {}
         before = tree_map(lambda first, after: torch.cat([first[None], after[:-1]]), first, after)
         return Prepared(targets, before, tracked._replace(memory=tree_map(lambda m: m[-1], after)))
 
@@ -149,13 +166,12 @@ class Agent:
         numbers: Numbers,
     ) -> tuple[State, Metrics]:
         """One step of the algorithm, then of each reward signal, then of cloning."""
-        numbers = self.streams.with_stream_numbers(numbers)
+        numbers = self.streams.with_stream_numbers(self._with_followers(numbers))
         if isinstance(self.algo, OffPolicy):
             rewarded = self.streams.with_rewards(state, batch, numbers)
         else:
-            rewarded = batch._replace(
-                reward=batch.target("reward"), terminated=batch.target("terminated")
-            )
+            reward, terminated = batch.target("reward"), batch.target("terminated")
+            rewarded = batch._replace(reward=reward, terminated=terminated)
         new, figures = self.algo.with_numbers(numbers).update(
             self.nets, self._own(state), rewarded, noise["algo"], numbers
         )
@@ -169,37 +185,28 @@ class Agent:
             metrics |= {f"reward/{name}": means[k] for k, name in enumerate(self.streams.names)}
         for key in self.streams.signals:
             if state.params[key]:
-                sample = (
-                    sample_windows(demos[key], noise["demos"][key], len(batch.valid), 0)
-                    if key in demos
-                    else None
-                )
-                state, figures = self.streams.update(key, state, batch, sample, noise[key], numbers)
+                state, figures = self.streams.update(key, state, batch, demos, noise, numbers)
                 metrics |= figures
         if self.cloning:
-            sample = sample_windows(
-                demos["cloning"], noise["demos"]["cloning"], self.sequence_length, self.burn_in
-            )
-            state, figures = self.cloning.update(
-                self.nets, state, sample, numbers["lr"] * numbers["cloning"]
-            )
+            picks, lr = noise["demos"]["cloning"], numbers["lr"] * numbers["cloning"]
+            sample = sample_windows(demos["cloning"], picks, self.sequence_length, self.burn_in)
+            state, figures = self.cloning.update(self.nets, state, sample, lr)
             metrics |= figures
         return state._replace(updates=state.updates + 1), metrics
 
+    def _with_followers(self, numbers: Numbers) -> Numbers:
+        """Fill in the numbers that follow another, as `critic_lr` follows `lr` unless it is set."""
+        return {k: numbers[lead] for k, lead in self._follows.items() if lead in numbers} | numbers
+
     def _own(self, state: State) -> State:
         """The state as the algorithm sees it: without the signals' parameters."""
-        return state._replace(
-            params={k: v for k, v in state.params.items() if k not in self.streams.signals}
-        )
+        params = {k: v for k, v in state.params.items() if k not in self.streams.signals}
+        return state._replace(params=params)
 
     def _track(self, state: State, rollout: Batch, numbers: Numbers) -> Tracked:
+        fields = zip(state.tracked.observations, rollout.observation, strict=True)
         tracked = state.tracked._replace(
-            observations=tuple(
-                moments and moments.including(field.float(), rollout.valid)
-                for moments, field in zip(
-                    state.tracked.observations, rollout.observation, strict=True
-                )
-            ),
+            observations=tuple(m and m.including(x.float(), rollout.valid) for m, x in fields),
             signals=self.streams.track(state, rollout, numbers),
         )
         if tracked.returns is None or tracked.running_return is None:
@@ -211,6 +218,5 @@ class Agent:
             gamma=numbers["gammas"][0],
             before=tracked.running_return,
         )
-        return tracked._replace(
-            returns=tracked.returns.including(running, rollout.valid), running_return=running[-1]
-        )
+        returns = tracked.returns.including(running, rollout.valid)
+        return tracked._replace(returns=returns, running_return=running[-1])

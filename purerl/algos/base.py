@@ -13,7 +13,7 @@ from purerl.core.noise import Draw, Noise
 from purerl.core.settings import LOOP, Count, Fraction, Named, NonNegative, Schedule, Size
 from purerl.core.spec import Spec
 from purerl.core.state import Batch, Metrics, Numbers, State
-from purerl.nets.config import Heads
+from purerl.nets.config import Heads, Network
 from purerl.nets.networks import Networks, View
 
 
@@ -24,9 +24,13 @@ class Algorithm(Named, abc.ABC):
     rollout_steps: Size
     """Steps of each environment between one round of updates and the next."""
 
-    @abc.abstractmethod
     def heads(self, spec: Spec) -> Heads:
-        """The networks to build. Raise `PurerlError` for a task that the algorithm cannot learn."""
+        """The usual networks' form. Raise `PurerlError` for a task that cannot be learned."""
+        return Heads()
+
+    def networks(self, spec: Spec, streams: int) -> dict[str, Network]:
+        """The networks to build, by name. `streams` counts the rewards, each with its own value."""
+        return self.heads(spec).actor_and_critic(spec, streams)
 
     @abc.abstractmethod
     def init(self, nets: Networks, state: State) -> State:
@@ -62,11 +66,11 @@ class Algorithm(Named, abc.ABC):
         """
 
     def numbers(self, progress: float) -> dict[str, float]:
-        """A rate such as `critic_lr` follows `lr` and `lr_schedule` unless it has its own."""
+        """A rate such as `critic_lr` is left out if it just follows `lr`: `Agent` fills it in."""
         numbers = super().numbers(progress)
         for name in type(self).model_fields:
-            if name.endswith("_lr"):
-                rate, schedule = getattr(self, name), getattr(self, f"{name}_schedule", None)
+            rate, schedule = getattr(self, name), getattr(self, f"{name}_schedule", None)
+            if name.endswith("_lr") and (rate is not None or schedule is not None):
                 factor = self._factor(schedule or self.lr_schedule, progress)
                 numbers[name] = (self.lr if rate is None else rate) * factor
         return numbers

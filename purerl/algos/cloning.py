@@ -1,13 +1,14 @@
 """Behavioural cloning: a supervised step of the actor towards demonstrations."""
 
+import functools
 from typing import Annotated
 
-import torch
 from torch import Tensor
 
 from purerl.algos.demos import Demos
 from purerl.core.actions import constant
-from purerl.core.optimizers import Adam, AdamState, descend
+from purerl.core.gradients import gradient_step
+from purerl.core.optimizers import Adam, AdamState
 from purerl.core.settings import LOOP, NonNegative, Settings, Size
 from purerl.core.state import Batch, Metrics, State
 from purerl.core.statistics import masked_mean
@@ -32,7 +33,9 @@ class Cloning(Settings):
     def init(self, params: Params) -> AdamState:
         return ADAM.init(subtrees(params, MOVED))
 
-    def loss(self, params: Params, nets: Networks, state: State, demos: Batch) -> Tensor:
+    def loss(
+        self, params: Params, nets: Networks, state: State, demos: Batch
+    ) -> tuple[Tensor, Metrics]:
         """Squared error of the continuous part in the environment's units, plus cross-entropy."""
         policy, size = nets.policy(params, nets.view(params, state, demos)), nets.spec.continuous
         errors = []
@@ -41,16 +44,11 @@ class Cloning(Settings):
             errors.append((error * constant(nets.spec.half_range, error)).square().mean(-1))
         if policy.discrete is not None:
             errors.append(-policy.discrete.log_prob(demos.action[..., size:]))
-        return masked_mean(sum(errors[1:], errors[0]), demos.valid)
+        loss = masked_mean(sum(errors[1:], errors[0]), demos.valid)
+        return loss, {"cloning/loss": loss}
 
     def update(
         self, nets: Networks, state: State, demos: Batch, lr: Tensor
     ) -> tuple[State, Metrics]:
-        own = subtrees(state.params, MOVED)
-        gradients, loss = torch.func.grad_and_value(
-            lambda moved: self.loss(state.params | moved, nets, state, demos)
-        )(own)
-        direction, optimizer = ADAM.update(gradients, state.optimizer["cloning"])
-        params = state.params | descend(own, direction, lr)
-        state = state._replace(params=params, optimizer=state.optimizer | {"cloning": optimizer})
-        return state, {"cloning/loss": loss}
+        loss = functools.partial(self.loss, nets=nets, state=state, demos=demos)
+        return gradient_step(loss, state, ADAM, "cloning", keys=MOVED, lr=lr)

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
-from torch.func import grad
 
 from purerl.algos.base import OffPolicy
 from purerl.core.actions import one_hot, require_bounds
 from purerl.core.distributions import ActionDistribution
+from purerl.core.gradients import gradient_step
 from purerl.core.noise import Draw
-from purerl.core.optimizers import Adam, clip_by_global_norm, descend
+from purerl.core.optimizers import Adam
 from purerl.core.settings import NUMBER, Fraction, OptionalNumber, OptionalSchedule, Size
 from purerl.core.spec import Spec
 from purerl.core.state import Batch, Metrics, Numbers, State
@@ -104,23 +104,32 @@ class SAC(OffPolicy):
     def noise(self, spec: Spec, time: int, sequences: int) -> dict[str, Draw]:
         sample = Draw("normal", (time, sequences, spec.continuous))
         draws = {"action": sample, "next_action": sample} if spec.continuous else {}
-        return draws | (
-            {"critics": Draw("uniform", (self.num_critics,))} if self.target_critics else {}
-        )
+        subset = {"critics": Draw("uniform", (self.num_critics,))} if self.target_critics else {}
+        return draws | subset
 
     def update(
         self, nets: Networks, state: State, batch: Batch, noise: dict[str, Any], numbers: Numbers
     ) -> tuple[State, Metrics]:
+        def step(group: str, loss: Any, state: State, *given: Any) -> tuple[State, Metrics]:
+            return gradient_step(
+                lambda params: loss(params, state, numbers, *given),
+                state,
+                ADAM,
+                group,
+                keys=GROUPS[group],
+                lr=numbers.get(f"{group}_lr", numbers["lr"]),
+                max_norm=numbers.get("max_grad_norm"),
+            )
+
         target = self.soft_target(nets, state, batch, noise, numbers)
-        state, critic = self._step("critic", self.q_loss, state, numbers, nets, batch, target)
-        state, actor = self._step("actor", self.actor_loss, state, numbers, nets, batch, noise)
+        state, critic = step("critic", self.q_loss, state, nets, batch, target)
+        state, actor = step("actor", self.actor_loss, state, nets, batch, noise)
         surplus = actor.pop("surplus")
         if self.learn_alpha:
-            state, _ = self._step("alpha", self.alpha_loss, state, numbers, surplus)
+            state, _ = step("alpha", self.alpha_loss, state, surplus)
         online = subtrees(state.params, GROUPS["critic"])
-        state = state._replace(
-            target=polyak(target=state.target, online=online, tau=numbers["tau"])
-        )
+        lagging = polyak(target=state.target, online=online, tau=numbers["tau"])
+        state = state._replace(target=lagging)
         return state, critic | actor | {"alpha": state.params["log_alpha"].exp().mean()}
 
     def soft_target(
@@ -179,9 +188,8 @@ class SAC(OffPolicy):
         q = q.mean(0) if self.target_critics else q.amin(0)
         bonus = (params["log_alpha"].exp() * action.entropies).sum(-1) * numbers["strengths"].any()
         loss = -masked_mean((q * numbers["strengths"]).sum(-1) + bonus, batch.valid)
-        surplus = masked_mean(
-            action.entropies - self.target_entropies(policy, numbers), batch.valid
-        )
+        excess = action.entropies - self.target_entropies(policy, numbers)
+        surplus = masked_mean(excess, batch.valid)
         entropy = masked_mean(action.entropies.sum(-1), batch.valid)
         return loss, {"actor_loss": loss, "entropy": entropy, "surplus": surplus}
 
@@ -195,11 +203,10 @@ class SAC(OffPolicy):
         targets = []
         if policy.continuous is not None:
             mode = policy.continuous.mode()
-            targets.append(
-                torch.ones_like(mode[..., :1]) * mode.shape[-1] * numbers["continuous_entropy"]
-            )
+            entropy = mode.shape[-1] * numbers["continuous_entropy"]
+            targets.append(torch.ones_like(mode[..., :1]) * entropy)
         if policy.discrete is not None:
-            allowed = policy.discrete.allowed_counts().clamp(min=1)
+            allowed = policy.discrete.allowed_counts().clamp(min=1).float()
             targets.append(numbers["discrete_entropy"] * allowed.log())
         return torch.cat(targets, -1)
 
@@ -209,22 +216,5 @@ class SAC(OffPolicy):
         half = np.random.default_rng(0).standard_normal((VALUE_SAMPLES // 2, size), np.float32)
         samples = [*torch.from_numpy(np.concatenate([half, -half]))] if size else [None]
         actions = (propose(policy, sample) for sample in samples)
-        values = [
-            nets.q_values(state.params, view, a.continuous, a.choices).amin(0) for a in actions
-        ]
-        return torch.stack(values).mean(0)
-
-    def _step(
-        self, group: str, loss: Any, state: State, numbers: Numbers, *arguments: Any
-    ) -> tuple[State, Metrics]:
-        """One Adam step of one group of parameters down a loss, the others held still."""
-        own = subtrees(state.params, GROUPS[group])
-        gradients, metrics = grad(
-            lambda moved: loss(state.params | moved, state, numbers, *arguments), has_aux=True
-        )(own)
-        gradients = clip_by_global_norm(gradients, numbers.get("max_grad_norm"))
-        direction, optimizer = ADAM.update(gradients, state.optimizer[group])
-        params = state.params | descend(own, direction, numbers.get(f"{group}_lr", numbers["lr"]))
-        return state._replace(
-            params=params, optimizer=state.optimizer | {group: optimizer}
-        ), metrics
+        values = [nets.q_values(state.params, view, a.continuous, a.choices) for a in actions]
+        return torch.stack(values).amin(1).mean(0)

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from purerl.algos.signals.base import Model, RewardSignal
+from purerl.algos.demos import sample_windows
+from purerl.algos.signals.base import RewardSignal
+from purerl.core.gradients import gradient_step
 from purerl.core.names import is_built_in
-from purerl.core.optimizers import Adam, descend
+from purerl.core.optimizers import Adam
 from purerl.core.state import Batch, Metrics, Numbers, State
-from purerl.core.trees import Tree, tree_map
+from purerl.core.trees import Params, Tree, tree_map
 from purerl.nets.modules import Weights, apply, initializing, weights_of
 from purerl.nets.networks import Networks
 from purerl.nets.purity import random_observations, require_repeatable
@@ -25,8 +27,7 @@ class Streams:
         self.names = ["extrinsic", *signals]
         with initializing(0):
             self.modules = self._build()
-            for key in filter(self._is_users, self.signals):
-                self._check(key)
+        self.of_user = [key for key, each in self.signals.items() if not is_built_in(type(each))]
 
     def init(self, state: State, seed: int) -> State:
         with initializing(seed):
@@ -52,9 +53,8 @@ class Streams:
         rewards, ends = [batch.reward], [batch.terminated]
         if state.tracked.returns is not None:
             rewards = [batch.reward / state.tracked.returns.magnitude()]
-        for key in self.signals:
-            signal, own = self._signal(key, numbers)
-            rewards.append(signal.reward(*self._arguments(key, state, batch), own))
+        for key, signal in self.signals.items():
+            rewards.append(self._call("reward", key, state, numbers, batch))
             ends.append(batch.terminated & signal.episodic)
         # Where a stream bootstraps through termination, its trace must still stop.
         return batch._replace(
@@ -64,48 +64,45 @@ class Streams:
         )
 
     def track(self, state: State, rollout: Batch, numbers: Numbers) -> dict[str, Any]:
-        statistics = {}
-        for key in self.signals:
-            signal, own = self._signal(key, numbers)
-            statistics[key] = signal.track(*self._arguments(key, state, rollout), own)
-        return statistics
+        return {key: self._call("track", key, state, numbers, rollout) for key in self.signals}
 
     def update(
-        self,
-        key: str,
-        state: State,
-        batch: Batch,
-        demos: Batch | None,
-        noise: Any,
-        numbers: Numbers,
+        self, key: str, state: State, batch: Batch, demos: Any, noise: Any, numbers: Numbers
     ) -> tuple[State, Metrics]:
-        """One Adam step of one signal's network."""
-        signal, numbers = self._signal(key, numbers)
-        demos = demos and self._as_floats(state, demos)
-        given = state.tracked.signals[key], self._as_floats(state, batch), demos, noise
+        """One Adam step of one signal's network, given all demonstrations and all noise."""
+        signal, own = self._signal(key, numbers)
+        sample = None
+        if key in demos:
+            sample = sample_windows(demos[key], noise["demos"][key], len(batch.valid), 0)
 
-        def loss(weights: Weights) -> tuple[Tensor, Metrics]:
-            model = self._model(key, weights, state.frozen[key])
-            # `grad` allows writes only into tensors that were made inside it.
-            return signal.loss(model, *self._own_copy(key, given), numbers)
+        def loss(params: Params) -> Any:
+            moved = state._replace(params=params)
+            return self._call("loss", key, moved, numbers, batch, sample, noise[key])
 
-        gradients, metrics = torch.func.grad(loss, has_aux=True)(state.params[key])
-        direction, optimizer = ADAM.update(gradients, state.optimizer[key])
-        state = state._replace(
-            params=state.params | {key: descend(state.params[key], direction, numbers["lr"])},
-            frozen=state.frozen | {key: signal.adjust(state.frozen[key], metrics, numbers)},
-            optimizer=state.optimizer | {key: optimizer},
-        )
-        return state, {
-            f"{key.removeprefix('rewards.')}/{name}": value for name, value in metrics.items()
-        }
+        new, metrics = gradient_step(loss, state, ADAM, key, keys=[key], lr=own["lr"])
+        frozen = state.frozen | {key: signal.adjust(state.frozen[key], metrics, own)}
+        named = {f"{key.removeprefix('rewards.')}/{name}": m for name, m in metrics.items()}
+        return new._replace(frozen=frozen), named
+
+    def require_pure(self, key: str, state: State) -> None:
+        """Refuse a signal whose reward is not a function of its arguments."""
+        spec, signal = self.nets.spec, self.signals[key]
+        seen, yes = random_observations(spec, 2, 2), torch.ones(2, 2, dtype=torch.bool)
+        mask = yes.new_ones(2, 2, spec.choices) if spec.masked else None
+        action, after = torch.zeros(2, 2, spec.action_size), tuple(x.flip(0) for x in seen)
+        batch = Batch(seen, mask, yes, action, yes.float(), ~yes, ~yes, after, mask, valid=yes)
+        constant = signal.model_copy(update=dict.fromkeys(signal.schedules(), "constant"))
+        numbers = {f"{key}.{k}": torch.tensor(float(n)) for k, n in constant.numbers(0.0).items()}
+
+        def reward(trained: Weights, frozen: Weights) -> Any:
+            moved = state._replace(params={key: trained}, frozen={key: frozen})
+            return self._call("reward", key, moved, numbers, batch)
+
+        require_repeatable(signal.name(), self.modules[key], reward)
 
     def _build(self) -> dict[str, torch.nn.Module]:
-        nets = self.nets
-        return {
-            key: each.network(nets.spec, nets.inputs, nets.net)
-            for key, each in self.signals.items()
-        }
+        given = self.nets.spec, self.nets.inputs, self.nets.net
+        return {key: each.network(*given) for key, each in self.signals.items()}
 
     def _signal(self, key: str, numbers: Numbers) -> tuple[RewardSignal, Numbers]:
         """A signal, and its own numbers by their short names."""
@@ -113,55 +110,25 @@ class Streams:
         own = {k.removeprefix(prefix): v for k, v in numbers.items() if k.startswith(prefix)}
         return self.signals[key].with_numbers(own), own
 
-    def _is_users(self, key: str) -> bool:
-        return not is_built_in(type(self.signals[key]))
+    def _call(self, method: str, key: str, state: State, numbers: Numbers, *given: Any) -> Any:
+        """A signal's method, on its model, its statistics, `given` and its numbers."""
 
-    def _own_copy(self, key: str, tree: Tree) -> Tree:
-        """A user's code may write into what it is given."""
-        if not self._is_users(key):
-            return tree
-        return tree_map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, tree)
+        def copied(tree: Tree) -> Tree:
+            """A user's code may write into what it is given."""
+            if key not in self.of_user:
+                return tree
+            return tree_map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, tree)
 
-    def _model(self, key: str, trained: Weights, frozen: Weights) -> Model:
-        return lambda *given: apply(self.modules[key], trained, frozen, *self._own_copy(key, given))
+        def model(*inputs: Any) -> Any:
+            weights = state.params[key], state.frozen[key]
+            return apply(self.modules[key], *weights, *copied(inputs))[0]
 
-    def _check(self, key: str) -> None:
-        """Refuse a signal whose reward is not a function of its arguments."""
-        spec, inputs, signal = self.nets.spec, self.nets.inputs, self.signals[key]
-        raw = random_observations(spec, 2, 2)
-        seen = inputs.floats(inputs.scaled(raw, (None,) * len(raw)))
-        yes = torch.ones(2, 2, dtype=torch.bool)
-        mask = yes.new_ones(2, 2, spec.choices) if spec.masked else None
-        batch = Batch(
-            observation=seen,
-            next_observation=tuple(field.flip(0) for field in seen),
-            mask=mask,
-            next_mask=mask,
-            action=torch.zeros(2, 2, spec.action_size),
-            reward=yes.float(),
-            start=yes,
-            valid=yes,
-            terminated=~yes,
-            truncated=~yes,
-        )
-        constant = signal.model_copy(update=dict.fromkeys(signal.schedules(), "constant"))
-        numbers = {name: torch.tensor(float(n)) for name, n in constant.numbers(0.0).items()}
-
-        def reward(trained: Weights, frozen: Weights) -> Tensor:
-            given = self._own_copy(key, (signal.statistics(inputs), batch))
-            model = self._model(key, trained, frozen)
-            return signal.with_numbers(numbers).reward(model, *given, numbers)
-
-        require_repeatable(signal.name(), self.modules[key], reward)
-
-    def _arguments(self, key: str, state: State, batch: Batch) -> tuple[Model, Any, Batch]:
-        given = state.tracked.signals[key], self._as_floats(state, batch)
-        return self._model(key, state.params[key], state.frozen[key]), *self._own_copy(key, given)
+        signal, own = self._signal(key, numbers)
+        seen = (self._as_floats(state, x) if isinstance(x, Batch) else x for x in given)
+        return getattr(signal, method)(model, *copied((state.tracked.signals[key], *seen)), own)
 
     def _as_floats(self, state: State, batch: Batch) -> Batch:
-        inputs = self.nets.inputs
-        now, after = (
-            inputs.floats(inputs.scaled(raw, state.tracked.observations))
-            for raw in (batch.observation, batch.next_observation)
-        )
+        inputs, moments = self.nets.inputs, state.tracked.observations
+        now = inputs.floats(inputs.scaled(batch.observation, moments))
+        after = inputs.floats(inputs.scaled(batch.next_observation, moments))
         return batch._replace(observation=now, next_observation=after)

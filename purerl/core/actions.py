@@ -23,11 +23,8 @@ def constant(values: Sequence[float], like: Tensor) -> Any:
 def one_hot(indices: Tensor, sizes: tuple[int, ...]) -> Tensor:
     """`[..., len(sizes)]` indices as `[..., sum(sizes)]` floats."""
     if len(set(sizes)) == 1:
-        return (
-            (indices[..., None] == torch.arange(sizes[0], device=indices.device))
-            .flatten(-2)
-            .float()
-        )
+        chosen = indices[..., None] == torch.arange(sizes[0], device=indices.device)
+        return chosen.flatten(-2).float()
     return torch.cat([one_hot(indices[..., k : k + 1], (n,)) for k, n in enumerate(sizes)], -1)
 
 
@@ -72,18 +69,15 @@ def environment_action(spec: Spec, action: Tensor) -> tuple[Tensor, ...]:
         dtype, value = getattr(torch, part.dtype_name), action[..., column]
         if part.choices:
             value = value.long()
-            if (
-                len(spec.branches) > 1
-            ):  # Where a mask forbids everything, the choice may be padding.
+            if len(spec.branches) > 1:  # If a mask forbids all, the choice may be padding.
                 value = value.clamp(max=constant([size - 1 for size in part.choices], value))
             if any(part.offsets):
                 value = value + constant(part.offsets, value)
         else:
             # Bounds are compared in a type that holds them exactly.
             value = value if dtype in (torch.float16, torch.float32) else value.double()
-            value = value * constant(spec.half_range[column], value) + constant(
-                spec.centre[column], value
-            )
+            value = value * constant(spec.half_range[column], value)
+            value = value + constant(spec.centre[column], value)
             value = value if dtype.is_floating_point else value.round()
             value = value.clamp(min=constant(spec.low[column], value))
             value = value.clamp(max=constant(spec.high[column], value))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from purerl.core.statistics import safe_sqrt
 from purerl.core.trees import Tree, ravel, tree_map, unravel
 
 
@@ -47,7 +48,7 @@ class Adam:
         square = self.beta2 * state.square + (1 - self.beta2) * gradient.square()
         # In float32, 1 - 0.999 ** steps would keep only four digits at first.
         mean_bias, square_bias = (1 - beta ** steps.double() for beta in (self.beta1, self.beta2))
-        spread = square.sqrt() * square_bias.rsqrt().to(gradient.dtype) + self.eps
+        spread = safe_sqrt(square) * square_bias.rsqrt().to(gradient.dtype) + self.eps
         direction = mean * mean_bias.reciprocal().to(gradient.dtype) / spread
         return unravel(direction, gradients), AdamState(steps, mean, square)
 
@@ -69,7 +70,7 @@ class RMSprop:
     def update(self, gradients: Tree, state: RMSpropState) -> tuple[Tree, RMSpropState]:
         gradient = ravel(gradients)
         square = self.decay * state.square + (1 - self.decay) * gradient.square()
-        return unravel(gradient / (square.sqrt() + self.eps), gradients), RMSpropState(square)
+        return unravel(gradient / (safe_sqrt(square) + self.eps), gradients), RMSpropState(square)
 
 
 class SGDState(NamedTuple):
@@ -97,5 +98,5 @@ def clip_by_global_norm(gradients: Tree, max_norm: Tensor | float | None) -> Tre
     if max_norm is None:
         return gradients
     gradient = ravel(gradients)
-    factor = (max_norm / (gradient.square().sum().sqrt() + 1e-6)).clamp(max=1.0)
+    factor = (max_norm / (safe_sqrt(gradient.square().sum()) + 1e-6)).clamp(max=1.0)
     return unravel(gradient * factor, gradients)

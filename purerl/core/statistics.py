@@ -8,8 +8,9 @@ from torch import Tensor
 CLIP = 10.0
 
 
-def _spread_over(valid: Tensor, values: Tensor) -> Tensor:
-    return valid.reshape(valid.shape + (1,) * (values.dim() - valid.dim()))
+def safe_sqrt(values: Tensor) -> Tensor:
+    """Within 1e-18 of `sqrt`, but with a slope of 0 at 0, where that of `sqrt` is infinite."""
+    return values.clamp(min=1e-36).sqrt()
 
 
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
@@ -17,7 +18,8 @@ def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
 
     values: `[*axes, ...]`; valid: `[*axes]`; result: `[...]`.
     """
-    total = torch.where(_spread_over(valid, values), values, 0.0).sum(tuple(range(valid.dim())))
+    mask = valid.reshape(valid.shape + (1,) * (values.dim() - valid.dim()))
+    total = torch.where(mask, values, 0.0).sum(tuple(range(valid.dim())))
     return total / valid.sum().clamp(min=1)
 
 
@@ -28,7 +30,7 @@ def masked_variance(values: Tensor, valid: Tensor) -> Tensor:
 def standardize(values: Tensor, valid: Tensor) -> Tensor:
     """Zero mean and unit sample deviation. A lone value stays, or it would teach nothing."""
     count = valid.sum()
-    deviation = (masked_variance(values, valid) * count / (count - 1).clamp(min=1)).sqrt()
+    deviation = safe_sqrt(masked_variance(values, valid) * count / (count - 1).clamp(min=1))
     return torch.where(
         count > 1, (values - masked_mean(values, valid)) / (deviation + 1e-8), values
     )
@@ -50,12 +52,13 @@ class Moments(NamedTuple):
 
     @classmethod
     def empty(cls, shape: tuple[int, ...] = ()) -> "Moments":
-        return cls(torch.zeros((), dtype=torch.int64), torch.zeros(shape), torch.ones(shape))
+        zeros = torch.zeros(shape, dtype=torch.float32)
+        return cls(torch.zeros((), dtype=torch.int64), zeros, zeros + 1)
 
     def including(self, values: Tensor, valid: Tensor) -> "Moments":
         """Merge in a batch (Chan et al. 1979). values: `[*axes, *shape]`; valid: `[*axes]`."""
         seen = self.seen + valid.sum()
-        share = valid.sum() / seen.clamp(min=1)
+        share = valid.sum().to(self.mean.dtype) / seen.clamp(min=1)
         shift = masked_mean(values, valid) - self.mean
         variance = (1 - share) * (self.variance + share * shift.square())
         return Moments(

@@ -84,6 +84,7 @@ class Encoder(nn.Module):
 
     def __init__(self, inputs: Inputs, net: Net) -> None:
         super().__init__()
+        self.inputs = inputs
         self.images = nn.ModuleDict(
             {
                 str(index): cnn(cnn_kind(each, net.cnn), each.float_shape, net.cnn_features)

@@ -48,10 +48,10 @@ class Inputs:
     def new_moments(self) -> tuple[Moments | None, ...]:
         return tuple(Moments.empty(e.field.shape) if e.normalizable else None for e in self.each)
 
-    def scaled(self, observation: Observation, moments: tuple[Moments | None, ...]) -> Observation:
+    def scaled(self, raw: Observation, moments: tuple[Moments | None, ...] = ()) -> Observation:
         """In the declared shapes: categories from 0, pixels in 0..1, the rest normalised."""
         scaled = []
-        for each, value, own in zip(self.each, observation, moments, strict=True):
+        for each, value, own in zip(self.each, raw, moments or [None] * len(raw), strict=True):
             if each.categorical:
                 flat = value.long().reshape(-1, each.field.size)
                 value = (flat - constant(each.field.offsets, flat)).reshape(value.shape)

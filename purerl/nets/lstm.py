@@ -2,9 +2,10 @@
 
 Tracing a loop over time would put every step in the graph, and compiling would take minutes. So
 the two loops, forwards and backwards, are operators of their own, and the gradient is written out.
+Only a gradient of that gradient goes through a plain loop.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -68,6 +69,7 @@ def _steps(flag: Tensor) -> list[Tensor | None]:
     return [None if same else now for same, now in zip(usual, flag.unbind(-3), strict=True)]
 
 
+@torch.library.custom_op("purerl::lstm_forwards", mutates_args=())
 def _forwards(
     drive: Tensor, weight: Tensor, memory: Tensor, keep: Tensor, advance: Tensor
 ) -> Tensor:
@@ -80,6 +82,7 @@ def _forwards(
     return torch.stack(memories, -3)
 
 
+@torch.library.custom_op("purerl::lstm_backwards", mutates_args=())
 def _backwards(
     incoming: Tensor, weight: Tensor, slopes: Tensor, keep: Tensor, advance: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -100,44 +103,25 @@ def _backwards(
     return torch.stack(drive_gradients[::-1], -3), carried.clone()
 
 
-def _operator(loop: Callable[..., Any], returns: str, shapes: Callable[..., Any]) -> Any:
-    """Register a loop, which accepts any leading axes, as one opaque operator."""
-    name = f"lstm{loop.__name__}"
-    schema = f"(Tensor a, Tensor b, Tensor c, Tensor d, Tensor e) -> {returns}"
-    torch.library.define(f"purerl::{name}", schema)
-    _LIBRARY.impl(name, loop, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, shapes, "Meta")
-    operator = getattr(torch.ops.purerl, name).default
-
-    def batched(info: Any, axes: tuple[int | None, ...], *tensors: Tensor) -> tuple[Any, Any]:
-        result = operator(
-            *(
-                tensor.expand(info.batch_size, *tensor.shape)
-                if axis is None
-                else tensor.movedim(axis, 0)
-                for tensor, axis in zip(tensors, axes, strict=True)
-            )
-        )
-        return result, ((0, 0) if isinstance(result, tuple) else 0)
-
-    torch.library.register_vmap(f"purerl::{name}", batched)
-    return operator
+@_forwards.register_fake
+def _(drive: Tensor, weight: Tensor, memory: Tensor, *_: Tensor) -> Tensor:
+    return drive.new_empty(*drive.shape[:-1], memory.shape[-1])
 
 
-_LIBRARY = torch.library.Library("purerl", "FRAGMENT")
-_run_forwards = _operator(
-    _forwards,
-    "Tensor",
-    lambda drive, _, memory, *__: drive.new_empty(*drive.shape[:-1], memory.shape[-1]),
-)
-_run_backwards = _operator(
-    _backwards,
-    "(Tensor, Tensor)",
-    lambda incoming, weight, *_: (
-        incoming.new_empty(*incoming.shape[:-1], weight.shape[-1]),
-        incoming.new_empty(incoming.select(-3, 0).shape),
-    ),
-)
+@_backwards.register_fake
+def _(incoming: Tensor, weight: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+    first = incoming.new_empty(incoming.select(-3, 0).shape)
+    return incoming.new_empty(*incoming.shape[:-1], weight.shape[-1]), first
+
+
+def _batched(loop: Any, info: Any, axes: Any, *tensors: Tensor) -> tuple[Any, int]:
+    """Both loops accept any leading axes."""
+    pairs, size = zip(tensors, axes, strict=True), info.batch_size
+    return loop(*(x.expand(size, *x.shape) if k is None else x.movedim(k, 0) for x, k in pairs)), 0
+
+
+_forwards.register_vmap(functools.partial(_batched, _forwards))
+_backwards.register_vmap(functools.partial(_batched, _backwards))
 
 
 class Unroll(torch.autograd.Function):
@@ -149,15 +133,26 @@ class Unroll(torch.autograd.Function):
     def forward(
         drive: Tensor, weight: Tensor, memory: Tensor, keep: Tensor, advance: Tensor
     ) -> Tensor:
-        return _run_forwards(drive, weight, memory, keep, advance)  # type: ignore[no-any-return]
+        return _forwards(drive, weight, memory, keep, advance)  # type: ignore[no-any-return]
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         context.save_for_backward(*inputs, output)
 
     @staticmethod
-    def backward(context: Any, incoming: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        drive, weight, first, keep, advance, memories = (t.detach() for t in context.saved_tensors)
+    def backward(context: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, memories = context.saved_tensors
+        return *_UnrollGradient.apply(incoming, *inputs, memories.detach()), None, None  # type: ignore[no-untyped-call]
+
+
+class _UnrollGradient(torch.autograd.Function):
+    """From the incoming gradient and `Unroll`'s inputs and output, its first three gradients."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*given: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        incoming, drive, weight, first, keep, advance, memories = given
         # Every step's local derivatives at once, which leaves the loop only the chain rule.
         hidden, cell = (torch.cat([first[None], memories[:-1]]) * keep).chunk(2, -1)
         write, forget, read, candidate = _gates(drive + hidden @ weight)
@@ -170,8 +165,25 @@ class Unroll(torch.autograd.Function):
             read * (1 - output.square()),
             forget,
         ]
-        drive_gradient, first_gradient = _run_backwards(
-            incoming.detach(), weight, torch.cat(slopes, -1), keep, advance
-        )
-        weight_gradient = hidden.flatten(0, 1).mT @ drive_gradient.flatten(0, 1)
-        return drive_gradient, weight_gradient, first_gradient, None, None
+        of_drive, of_first = _backwards(incoming, weight, torch.cat(slopes, -1), keep, advance)
+        return of_drive, hidden.flatten(0, 1).mT @ of_drive.flatten(0, 1), of_first
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
+        context.save_for_backward(*inputs[:-1])
+
+    @staticmethod
+    def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, keep, advance = context.saved_tensors
+
+        def unroll(drive: Tensor, weight: Tensor, memory: Tensor) -> Tensor:
+            memories = []
+            for now, kept, moves in zip(drive, keep, advance, strict=True):
+                memory = torch.lerp(memory, step(now, weight, memory * kept), moves)
+                memories.append(memory)
+            return torch.stack(memories)
+
+        def gradients(incoming: Tensor, *primals: Tensor) -> Any:
+            return torch.func.vjp(unroll, *primals)[1](incoming)
+
+        return *torch.func.vjp(gradients, *inputs)[1](outer), None, None, None

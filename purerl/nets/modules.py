@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +17,10 @@ Weights = dict[str, Tensor]
 @contextmanager
 def initializing(seed: int) -> Iterator[None]:
     """Modules built in here draw their weights from `seed`, not from the caller's generators."""
-    with seeded(seed), torch.inference_mode(False):
+    dtype = torch.get_default_dtype()
+    with seeded(seed), torch.inference_mode(False), ExitStack() as afterwards:
+        afterwards.callback(torch.set_default_dtype, dtype)
+        torch.set_default_dtype(torch.float32)
         # Torch takes the seed as it is, so that a seed has the same weights in every version.
         torch.default_generator.manual_seed(seed)
         yield
@@ -34,9 +37,11 @@ def weights_of(module: nn.Module) -> tuple[Weights, Weights]:
 
 def apply(
     module: nn.Module, trained: Weights, frozen: Weights, *arguments: Any, tied: bool = True
-) -> Any:
-    """Call a module with the given weights. Looking for `tied` ones is slow."""
-    return functional_call(module, {**trained, **frozen}, arguments, tie_weights=tied)
+) -> tuple[Any, Weights]:
+    """A module's output with the given weights, and its buffers afterwards. `tied` is slow."""
+    weights = {**trained, **frozen}
+    output = functional_call(module, weights, arguments, tie_weights=tied)
+    return output, {name: weights[name] for name in frozen}
 
 
 def holding(module: nn.Module, weights: Weights) -> nn.Module:

@@ -1,4 +1,4 @@
-"""Actor and critic as functions of a parameter pytree.
+"""An algorithm's networks as functions of a parameter pytree.
 
     view = nets.view(params, state, batch)
     policy, value = nets.policy(params, view), nets.value(params, view)
@@ -14,14 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from purerl.core.distributions import ActionDistribution, Categorical, Gaussian, SquashedGaussian
-from purerl.core.errors import PurerlError
+from purerl.core.errors import PurerlError, suggestion
+from purerl.core.generators import seeded
 from purerl.core.spec import Spec
 from purerl.core.state import Batch, Memory, Observation, State
-from purerl.core.trees import Params, map_over, tree_stack
-from purerl.nets.config import Heads, Net
+from purerl.core.trees import Params, map_over, tree_map, tree_stack
+from purerl.nets.config import Heads, Net, Network
+from purerl.nets.encoders import Encoder
 from purerl.nets.inputs import Inputs
 from purerl.nets.lstm import History
-from purerl.nets.modules import apply, holding, initializing, weights_of
+from purerl.nets.modules import Weights, apply, holding, initializing, weights_of
+from purerl.nets.purity import random_observations, require_no_training_layers, require_repeatable
 from purerl.nets.towers import Tower, UserTower
 from purerl.nets.user import UserModule
 
@@ -39,46 +42,77 @@ class View(NamedTuple):
     trunk_memory: Tensor | None = None
 
 
+def with_trunk(networks: dict[str, Network], net: Net, inputs: Inputs) -> dict[str, Network]:
+    """The networks as they are built: under them a `trunk`, if they share one."""
+    wanted = bool(inputs.layouts()) and not (net.actor or net.critic)
+    if len(networks) == 1 or not (wanted if net.shared is None else net.shared):
+        return networks
+    if any(each.body or each.hidden is not None for each in networks.values()):
+        return {"trunk": Network(0, hidden=())} | networks  # Their MLPs differ, so stay apart.
+    trunk = Network(0, layer_norm=any(each.layer_norm for each in networks.values()))
+    return {"trunk": trunk} | {name: each._replace(hidden=()) for name, each in networks.items()}
+
+
 class Networks:
-    def __init__(self, spec: Spec, net: Net, heads: Heads, streams: int = 1) -> None:
+    def __init__(
+        self, spec: Spec, net: Net, heads: Heads, networks: dict[str, Network], streams: int
+    ) -> None:
         self.spec, self.net, self.heads, self.streams = spec, net, heads, streams
         self.inputs = Inputs(spec, net.image_layout, net.images_by_shape)
-        whole = net.actor is not None or net.critic is not None
-        if whole and (net.shared or net.memory):
+        self._whole = {k: code for k in ("actor", "critic") if (code := getattr(net, k))}
+        if self._whole and (net.shared or net.memory or self._whole.keys() - networks.keys()):
             raise PurerlError(
-                "net.actor and net.critic replace a whole network, so they cannot be combined "
-                "with net.shared or net.memory. Give your module as net.encoder instead."
+                "net.actor and net.critic replace a whole network of that name (this algorithm has "
+                f"{' and '.join(networks)}), and cannot be combined with net.shared or net.memory. "
+                "Give your module as net.encoder instead."
             )
-        self.shared = (
-            bool(self.inputs.layouts()) and not whole if net.shared is None else net.shared
-        )
-        self._tied = bool(net.user_modules())
+        if "trunk" in networks:
+            raise PurerlError("The name trunk is kept for what net.shared builds. Choose another.")
+        self.networks = with_trunk(networks, net, self.inputs)
+        self.shared = "trunk" in self.networks
         self._held: dict[str, tuple[Params, nn.Module]] = {}
         with initializing(0):
             self.modules = self._build()
-            layers = (layer for top in self.modules.values() for layer in top.modules())
-            own = [layer for layer in layers if isinstance(layer, UserModule)]
-            for module in own:
-                module.check()
+            own = _user_modules(self.modules)
             self.vmap_obstacle = next(filter(None, (each.vmap_obstacle() for each in own)), None)
             self._copyable = all(each.survives_copying() for each in own)
-        copies = {"critic": heads.q_critics or 1}
-        self.memory_widths = {
-            name: 2 * net.memory * copies.get(name, 1)
-            for name, module in self.modules.items()
-            if module.lstm is not None
+        self._training = {
+            name: tower.split_off_training_mode()
+            for name, tower in self.modules.items()
+            if isinstance(tower, Tower) and (self.networks[name].body or self.networks[name].head)
         }
+        self._tied = bool(own or self._training)
+        self.memory_widths = {
+            name: 2 * net.memory * (each.copies or 1)
+            for name, each in sorted(self.networks.items(), key=lambda pair: not pair[1].acts)
+            if self.modules[name].lstm is not None
+        }
+        """Those that acting needs come first."""
+
+    def require_pure(self) -> None:
+        """Refuse a module that is not a function of its input and weights, or has no gradient."""
+        own = twins = _user_modules(self.modules)
+        if any(each.drew_outside_torch for each in own):
+            with initializing(0), seeded(1):
+                torch.default_generator.manual_seed(0)
+                twins = _user_modules(self._build())
+        with initializing(0):
+            for module, twin in zip(own, twins, strict=True):
+                module.require_pure(twin)
+            for name in self._training:
+                self._require_pure_tower(name)
 
     def init(self, seed: int) -> tuple[Params, Params]:
-        """Fresh trained and frozen weights. Q critics are stacked along a first axis."""
+        """Fresh trained and frozen weights. An ensemble's are stacked along a first axis."""
+        params, frozen = {}, {}
         with initializing(seed):
-            weights = {name: weights_of(module) for name, module in self._build().items()}
-            if self.heads.q_critics:
-                others = [weights_of(self._critic()) for _ in range(self.heads.q_critics - 1)]
-                weights["critic"] = tree_stack([weights["critic"], *others])
-        params, frozen = ({name: pair[k] for name, pair in weights.items()} for k in range(2))
-        if self.spec.continuous and not self.heads.state_dependent_std:
-            params["actor"][LOG_STD] = torch.zeros(self.spec.continuous)
+            built: dict[str, Tower | UserTower] = {}
+            for name, network in self.networks.items():
+                towers = [self._tower(name, built) for _ in range(network.copies or 1)]
+                built[name], weights = towers[0], [weights_of(tower) for tower in towers]
+                params[name], frozen[name] = tree_stack(weights) if network.copies else weights[0]
+            if "actor" in params and self.spec.continuous and not self.heads.state_dependent_std:
+                params["actor"][LOG_STD] = torch.zeros(self.spec.continuous)
         return params, frozen
 
     def ready_to_act(self, state: State) -> "Networks":
@@ -87,14 +121,16 @@ class Networks:
         nets._held = {
             name: (state.params[name], holding(module, state.params[name] | state.frozen[name]))
             for name, module in self.modules.items()
-            if name != "critic" and self._copyable
+            if self._copyable and self.networks[name].acts and not self.networks[name].copies
         }
         return nets
 
-    def new_memory(self, *leading: int) -> Memory:
+    def new_memory(self, *leading: int, acting: bool = False) -> Memory:
+        """Empty memories: all, or only those that `acting` needs."""
         return {
             name: torch.zeros(*leading, width, dtype=torch.float32)
             for name, width in self.memory_widths.items()
+            if self.networks[name].acts or not acting
         }
 
     def look(
@@ -111,8 +147,10 @@ class Networks:
         view = View(scaled, mask, memory or {}, history, state.frozen)
         if not self.shared:
             return view
-        features, trunk_memory = self._run("trunk", params, view)
-        return view._replace(inputs=features, trunk_memory=trunk_memory)
+        output, _ = self._run("trunk", params, view, only_memory=True)
+        if not self.net.memory:
+            return view._replace(inputs=output)
+        return view._replace(inputs=output[..., : self.net.memory], trunk_memory=output)
 
     def view(self, params: Params, state: State, batch: Batch) -> View:
         advance = batch.valid if batch.burn_in is None else batch.valid | batch.burn_in
@@ -124,20 +162,35 @@ class Networks:
         memory = self.remember(params, self.view(params, state, batch)) if self.net.memory else None
         return self.look(params, state, batch.next_observation, batch.next_mask, memory)
 
-    def remember(self, params: Params, view: View, *, critic: bool = True) -> Memory:
+    def remember(self, params: Params, view: View, *, acting: bool = False) -> Memory:
         """Each network's memory after each step of the view."""
+        if view.trunk_memory is not None:
+            return {"trunk": view.trunk_memory}
         memory = {}
         for name in self.memory_widths:
-            if name == "trunk":
-                memory[name] = view.trunk_memory
-            elif name == "critic" and self.heads.q_critics and critic:
-                memory[name] = self._each_critic(params, view, None, 1).movedim(0, -2).flatten(-2)
-            elif name == "actor" or critic:
-                memory[name] = self._run(name, params, view, None, True)[1]
-        return memory  # type: ignore[return-value]
+            if (network := self.networks[name]).acts or not acting:
+                after, _ = self._run(name, params, view, only_memory=True)
+                memory[name] = after.movedim(0, -2).flatten(-2) if network.copies else after
+        return memory
+
+    def apply(self, name: str, params: Params, view: View, action: Tensor | None = None) -> Tensor:
+        """A network's output in eval mode: `[..., outputs]`, or `[copies, ..., outputs]`."""
+        return self._run(name, params, view, action)[0]
+
+    def apply_training(
+        self, name: str, params: Params, view: View, action: Tensor | None = None
+    ) -> tuple[Tensor, Params]:
+        """Its output in training mode, and its new buffers as `{name: ...}`, for `state.frozen`."""
+        output, buffers = self._run(name, params, view, action, training=name in self._training)
+        return output, {name: view.frozen[name] | buffers}
 
     def policy(self, params: Params, view: View) -> ActionDistribution:
-        output, _ = self._run("actor", params, view)
+        return self.distribution(params, self.apply("actor", params, view), view.mask)
+
+    def distribution(
+        self, params: Params, output: Tensor, mask: Tensor | None
+    ) -> ActionDistribution:
+        """The policy that an output of the actor stands for."""
         size, logits_from = self.spec.continuous, output.shape[-1] - self.spec.choices
         continuous: Gaussian | SquashedGaussian | None = None
         if size:
@@ -151,12 +204,12 @@ class Networks:
             continuous = SquashedGaussian(gaussian) if self.heads.squashed else gaussian
         if not self.spec.branches:
             return ActionDistribution(continuous, None)
-        discrete = Categorical.of(output[..., logits_from:], self.spec.branches, view.mask)
+        discrete = Categorical.of(output[..., logits_from:], self.spec.branches, mask)
         return ActionDistribution(continuous, discrete)
 
     def value(self, params: Params, view: View) -> Tensor:
         """`[..., streams]`."""
-        return self._run("critic", params, view)[0]  # type: ignore[no-any-return]
+        return self.apply("critic", params, view)
 
     def q_values(
         self, params: Params, view: View, continuous: Tensor | None, choices: Tensor | None = None
@@ -166,62 +219,69 @@ class Networks:
         continuous: `[..., C]`. choices: `[..., sum(branches)]`, one-hot for the value of an action,
         or probabilities for its expectation. Q is a sum of one head per branch.
         """
-        output = self._each_critic(params, view, continuous, 0)
+        output = self.apply("critic", params, view, continuous)
         if choices is None:
             return output
         by_stream = output.reshape(*output.shape[:-1], self.streams, -1)
         return (by_stream * choices[..., None, :]).sum(-1)
 
-    def _each_critic(self, params: Params, view: View, action: Tensor | None, which: int) -> Tensor:
-        """The stacked critics' outputs (0) or memories (1)."""
+    def _run(
+        self,
+        name: str,
+        params: Params,
+        view: View,
+        action: Tensor | None = None,
+        only_memory: bool = False,
+        training: bool = False,
+    ) -> tuple[Tensor, Weights]:
+        """A network's output or memory and, in training mode, its new buffers."""
+        if name not in self.networks:
+            raise PurerlError(f"There is no network {name}. {suggestion(name, self.networks)}")
+        memory, count = view.memory.get(name), self.networks[name].copies
+        if name in self._held and self._held[name][0] is params[name] and not training:
+            return self._held[name][1](view.inputs, memory, view.history, action, only_memory), {}
 
-        def one_critic(own: Params, frozen: Params, memory: Memory, action: Any = None) -> Tensor:
-            arguments = (None, True) if which else (action,)
-            own_view = view._replace(frozen={"critic": frozen}, memory=memory)
-            return self._run("critic", {"critic": own}, own_view, *arguments)[which]  # type: ignore[no-any-return]
+        def run(own: Weights, frozen: Weights, more: Weights) -> Any:
+            given = view.inputs, more.get("memory"), view.history, more.get("action"), only_memory
+            if not training:
+                return apply(self.modules[name], own, frozen, *given, tied=self._tied)[0], {}
+            # A layer may write into its buffers.
+            return apply(self._training[name], own, tree_map(torch.clone, frozen), *given)
 
-        count = self.heads.q_critics
-        memory = {
-            name: value.unflatten(-1, (count, -1)).movedim(-2, 0)
-            for name, value in view.memory.items()
-            if name == "critic"
-        }
-        stacked = [params["critic"], view.frozen["critic"], memory]
-        if action is not None:  # A copy each keeps the gradient at the action one batched product.
-            stacked.append(action.expand(count, *action.shape))
-        return map_over(one_critic, count, vmap=not self.vmap_obstacle)(*stacked)  # type: ignore[no-any-return]
-
-    def _run(self, name: str, params: Params, view: View, *arguments: Any) -> Any:
-        given = (view.inputs, view.memory.get(name), view.history, *arguments)
-        if name in self._held and self._held[name][0] is params[name]:
-            return self._held[name][1](*given)
-        trained = {key: value for key, value in params[name].items() if key != LOG_STD}
-        return apply(self.modules[name], trained, view.frozen[name], *given, tied=self._tied)
+        more = {}
+        if memory is not None:
+            more["memory"] = memory.unflatten(-1, (count, -1)).movedim(-2, 0) if count else memory
+        if action is not None:  # A copy each keeps the gradient at the action one batched matmul.
+            more["action"] = action.expand(count, *action.shape) if count else action
+        own = {key: value for key, value in params[name].items() if key != LOG_STD}
+        loop = self.vmap_obstacle or torch.compiler.is_exporting()  # vmap would fix the batch size.
+        mapped = map_over(run, count, vmap=not loop) if count else run
+        return mapped(own, view.frozen[name], more)
 
     def _build(self) -> dict[str, Tower | UserTower]:
-        spec, net, heads = self.spec, self.net, self.heads
-        modules: dict[str, Tower | UserTower] = {}
-        self._below: Inputs | int = self.inputs
-        if self.shared:
-            modules["trunk"] = Tower(
-                spec, self.inputs, net, heads, layer_norm=heads.critic_layer_norm
-            )
-            self._below = modules["trunk"].features
-        outputs = spec.continuous * (1 + heads.state_dependent_std) + spec.choices
-        modules["actor"] = (
-            UserTower(net.actor, spec, self.inputs, outputs)
-            if net.actor
-            else Tower(spec, self._below, net, heads, outputs, head_gain=0.01)
-        )
-        return modules | {"critic": self._critic()}
+        built: dict[str, Tower | UserTower] = {}
+        for name in self.networks:
+            built[name] = self._tower(name, built)
+        return built
 
-    def _critic(self) -> Tower | UserTower:
-        spec, net, heads = self.spec, self.net, self.heads
-        action_size = spec.continuous if heads.q_critics else 0
-        outputs = self.streams * (max(1, spec.choices) if heads.q_critics else 1)
-        if net.critic:
-            return UserTower(net.critic, spec, self.inputs, outputs, action_size)
-        norm = heads.critic_layer_norm
-        return Tower(
-            spec, self._below, net, heads, outputs, action_size=action_size, layer_norm=norm
-        )
+    def _tower(self, name: str, built: dict[str, Tower | UserTower]) -> Tower | UserTower:
+        spec, net, inputs, network = self.spec, self.net, self.inputs, self.networks[name]
+        if name in self._whole:
+            return UserTower(self._whole[name], spec, inputs, network.outputs, network.action_size)
+        if "trunk" in built:
+            return Tower(built["trunk"].features, network, net, self.heads)
+        encoder = UserModule(net.encoder, spec, inputs) if net.encoder else Encoder(inputs, net)
+        return Tower(encoder, network, net, self.heads)
+
+    def _require_pure_tower(self, name: str) -> None:
+        tower, size = self.modules[name], self.networks[name].action_size
+        fix = "Remove it, or use purerl.nets.batch_norm.BatchNorm."
+        require_no_training_layers(f"The network {name}", self._training[name], fix)
+        seen = self.inputs.scaled(random_observations(self.spec, 2))
+        below = torch.randn(2, self.modules["trunk"].features) if self.shared else seen
+        given = below, None, None, torch.randn(2, size) if size else None, False
+        require_repeatable(f"The network {name}", tower, lambda *w: apply(tower, *w, *given)[0])
+
+
+def _user_modules(modules: dict[str, Tower | UserTower]) -> list[UserModule]:
+    return [m for top in modules.values() for m in top.modules() if isinstance(m, UserModule)]

@@ -24,6 +24,7 @@ UNREPEATABLE = {"torch.nn.modules.batchnorm", "torch.nn.modules.dropout"}
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 REPEATS = 4
 DRAWS = "draws random numbers when it is called"
+USUAL_FIX = "Remove it, use LayerNorm, or call .eval() on it."
 LATER_COUNTS = (1, 1_001, 1_000_000_007)
 Call = Callable[[Weights, Weights], Tensor]
 """A module's output on a fixed input, from its trained and its frozen weights."""
@@ -59,67 +60,55 @@ def python_generators() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
 
 
-def require_no_training_layers(name: str, module: nn.Module) -> None:
+def require_no_training_layers(name: str, module: nn.Module, fix: str = USUAL_FIX) -> None:
     for path, layer in module.named_modules():
         kind, homes = type(layer).__name__, {base.__module__ for base in type(layer).__mro__}
         if homes & UNREPEATABLE and layer.training and getattr(layer, "p", 1):
             raise PurerlError(
                 f"{name} holds {kind} ({path}) in training mode, so acting and learning "
-                "would see different policies. Remove it, use LayerNorm, or call .eval() on it."
+                f"would see different policies. {fix}"
             )
 
 
 @contextlib.contextmanager
 def forbidding_effects(name: str, module: nn.Module) -> Iterator[None]:
     """For a direct call, which can also replace a buffer or draw only the first time."""
-    generators, (_, before) = _global_generators(), weights_of(module)
+    generator, (_, before) = torch.get_rng_state(), weights_of(module)
     yield
-    _refuse(name, DRAWS if generators != _global_generators() else None)
-    _refuse(name, _changed_buffer(before, weights_of(module)[1]))
+    refuse(name, None if torch.equal(generator, torch.get_rng_state()) else DRAWS)
+    _require_same_buffers(name, before, weights_of(module)[1])
 
 
-@torch.no_grad()
-def require_repeatable(name: str, module: nn.Module, call: Call) -> None:
-    _refuse(name, _unrepeatable(module, call))
-
-
-def _refuse(name: str, fault: str | None) -> None:
+def refuse(name: str, fault: str | None) -> None:
     if fault:
         raise PurerlError(
             f"{name} {fault}. Make its forward a function of its input and weights alone."
         )
 
 
-def _unrepeatable(module: nn.Module, call: Call) -> str | None:
+@torch.no_grad()
+def require_repeatable(name: str, module: nn.Module, call: Call) -> None:
     (trained, frozen), (_, buffers) = moved_weights(module), weights_of(module)
     first = call(trained, frozen).clone()
     generators, counts = _generator_states(module), _numbers(module)
     same = [agree(first, call(trained, frozen)) for _ in range(REPEATS)]
-    if generators != _generator_states(module):
-        return DRAWS
-    if fault := _changed_buffer(buffers, frozen):
-        return fault
+    refuse(name, None if generators == _generator_states(module) else DRAWS)
+    _require_same_buffers(name, buffers, frozen)
     if not all(same):
-        return "draws random numbers or keeps state: the same input gave different outputs"
+        refuse(name, "draws random numbers or keeps state: the same input gave different outputs")
     for (layer, key), count in _numbers(module).items():
         # Counting calls is harmless, unless the output comes to depend on the count.
         for later in LATER_COUNTS if count != counts.get((layer, key), count) else ():
             setattr(layer, key, count + later)
             if not agree(first, call(trained, frozen)):
-                return f"keeps state: its output depends on {key}, which each call changes"
+                refuse(name, f"keeps state: its output depends on {key}, which each call changes")
             setattr(layer, key, count)
-    return None
 
 
-def _changed_buffer(before: Weights, after: Weights) -> str | None:
+def _require_same_buffers(name: str, before: Weights, after: Weights) -> None:
     for key, value in after.items():
         if key not in before or not torch.equal(before[key], value):
-            return f"changes its own buffers ({key}) when it is called, as spectral_norm does"
-    return None
-
-
-def _global_generators() -> list[bytes]:
-    return [python_generators(), torch.get_rng_state().numpy().tobytes()]
+            refuse(name, f"changes its own buffers ({key}) when called, as spectral_norm does")
 
 
 def _numbers(module: nn.Module) -> dict[tuple[nn.Module, str], float]:
@@ -133,12 +122,12 @@ def _numbers(module: nn.Module) -> dict[tuple[nn.Module, str], float]:
 
 def _generator_states(module: nn.Module) -> list[bytes]:
     """The global generators, and those that the module or its file holds."""
-    found: list[Any] = []
+    found: list[Any] = [torch.default_generator]
     for layer in module.modules():
         file = getattr(vars(type(layer)).get("forward"), "__globals__", {})
         held = (*vars(layer).values(), *vars(type(layer)).values(), *file.values())
         found += [each for each in held if issubclass(type(each), GENERATORS)]
-    return _global_generators() + [
+    return [python_generators()] + [
         each.get_state().numpy().tobytes() if type(each) is torch.Generator else pickle.dumps(each)
         for each in found
         if type(each) is not random.SystemRandom  # It has no state.
@@ -151,11 +140,17 @@ def require_gradient(name: str, module: nn.Module, call: Callable[..., Tensor], 
     No backward pass runs here: where torch knows of a GPU, forks could take none after it.
     """
     trained, frozen = weights_of(module)
-    with _explaining(name):
+    try:
         torch.func.vjp(lambda own, rest: call(own, frozen, *rest), trained, more)
         leaves = [leaf.requires_grad_() for leaf in tree_leaves((trained, more))]
         with torch.enable_grad(), _Conversions() as conversions:
             reached = _leaves_behind(call(trained, frozen, *more))
+    except Exception as error:
+        raise PurerlError(
+            f"torch.func cannot take the gradient of {name} ({first_line(error)}). In forward, "
+            "use torch's own operations and not .numpy(), and do not overwrite a tensor that a "
+            "layer has read."
+        ) from error
     if bypassed := [key for key, own in module.named_parameters() if id(own) in reached]:
         raise PurerlError(
             f"{name} reaches {bypassed[0]} through a reference of its own, such as a list, so it "
@@ -166,18 +161,6 @@ def require_gradient(name: str, module: nn.Module, call: Callable[..., Tensor], 
             f"{name} turns a tensor into Python or NumPy values, which cuts off the gradient. "
             "Use torch's operations."
         )
-
-
-@contextlib.contextmanager
-def _explaining(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise PurerlError(
-            f"torch.func cannot take the gradient of {name} ({first_line(error)}). In forward, "
-            "use torch's own operations and not .numpy(), and do not overwrite a tensor that a "
-            "layer has read."
-        ) from error
 
 
 class _Conversions(TorchFunctionMode):

@@ -1,7 +1,6 @@
 """The user's own `nn.Module`, behind the same calls as the built-in ones."""
 
 import contextlib
-import functools
 import warnings
 from typing import Any
 
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from purerl.core.errors import PurerlError, first_line
-from purerl.core.generators import seeded
 from purerl.core.names import find_class, name_of
 from purerl.core.spaces import nest
 from purerl.core.spec import Spec
@@ -35,22 +33,24 @@ class UserModule(nn.Module):
     ) -> None:
         super().__init__()
         self.name, self.space, self.inputs = name_of(code), spec.observation_space, inputs
-        raw = purity.random_observations(spec, PROBE_BATCH)
-        scaled = inputs.scaled(raw, (None,) * len(raw))
-        action = (torch.full((PROBE_BATCH, action_size), 0.5),) if action_size else ()
-        self._example: tuple[Any, ...] = (scaled, *action)
-
         build = find_class(code, nn.Module) if isinstance(code, str) else code
         arguments = () if outputs is None else (spec.action_space, outputs)
-        build = functools.partial(build, spec.observation_space, *arguments)
-        torch_before, others_before = torch.get_rng_state(), purity.python_generators()
-        self.module: nn.Module = build()
-        drew_outside_torch = others_before != purity.python_generators()
-        self.features = self._prepare(outputs)
-        if drew_outside_torch:
-            with seeded(1):
-                torch.set_rng_state(torch_before)
-                self._require_draws_in_tensors(build())
+        before = purity.python_generators()
+        self.module: nn.Module = build(spec.observation_space, *arguments)
+        built = purity.python_generators()
+        _keep_loose_tensors(self.module)
+        purity.require_no_training_layers(self.name, self.module)
+
+        action = (torch.full((PROBE_BATCH, action_size), 0.5),) if action_size else ()
+        example = (inputs.scaled(purity.random_observations(spec, PROBE_BATCH)), *action)
+        self._example: tuple[Any, ...] = tree_map(torch.zeros_like, example)
+        self.features = self._probe(outputs)
+        self.drew_outside_torch = before != built
+        self._drew_when_called = built != purity.python_generators()
+        # It may insist on a form of input that its space does not tell.
+        with contextlib.suppress(Exception), torch.no_grad():
+            self._with_weights(*weights_of(self.module), example)
+            self._example = example
 
     def forward(self, scaled: Observation, action: Tensor | None = None) -> Tensor:
         leading = self.inputs.leading_shape(scaled)
@@ -58,10 +58,19 @@ class UserModule(nn.Module):
         extra = () if action is None else (action.reshape(-1, action.shape[-1]),)
         return self._on_copies(flat, *extra).reshape(*leading, self.features)
 
-    def check(self) -> None:
-        """Refuse now what would fail, or silently go wrong, in training."""
+    def require_pure(self, twin: "UserModule") -> None:
+        """Refuse what would fail, or silently go wrong, in training. `twin` had other draws."""
         scaled, *action = self._example
+        purity.refuse(self.name, purity.DRAWS if self._drew_when_called else None)
+        with torch.no_grad(), purity.forbidding_effects(self.name, self.module):
+            self._on_copies(*self._example)
         purity.require_repeatable(self.name, self.module, self._with_weights)
+        weights = purity.moved_weights(self.module)
+        if not purity.agree(twin._with_weights(*weights), self._with_weights(*weights)):
+            raise PurerlError(
+                f"{self.name} keeps random numbers outside its tensors, where they would neither "
+                "follow the run's seed nor be saved. Keep them in a parameter or a buffer."
+            )
         purity.require_gradient(
             self.name,
             self.module,
@@ -99,23 +108,22 @@ class UserModule(nn.Module):
 
     def _with_weights(self, trained: Weights, frozen: Weights, given: Any = None) -> Tensor:
         # A script module takes other weights only as a part of a plain one.
-        named = ({f"0.{key}": value for key, value in own.items()} for own in (trained, frozen))
-        call = functools.partial(apply, _Parent([self.module]), *named)
-        return self._on_copies(*(given or self._example), module=call)
+        parent = _Parent([self.module])
+        own, fixed = ({f"0.{key}": value for key, value in w.items()} for w in (trained, frozen))
+        return self._on_copies(
+            *(given or self._example), module=lambda *copies: apply(parent, own, fixed, *copies)[0]
+        )
 
     @torch.no_grad()
-    def _prepare(self, outputs: int | None) -> int:
-        """Call the module once, to make its lazy weights and to learn its width."""
-        _keep_loose_tensors(self.module)
-        purity.require_no_training_layers(self.name, self.module)
-        zeros = tree_map(torch.zeros_like, self._example)
+    def _probe(self, outputs: int | None) -> int:
+        """Call the module once, to make its lazy weights and to learn its width.
+
+        Loading a run comes through here too, so a stricter check belongs in `require_pure`.
+        """
         if any(map(nn.parameter.is_lazy, self.module.parameters())):
-            self._on_copies(*zeros)
+            self._on_copies(*self._example)
         with purity.forbidding_effects(self.name, self.module):
-            try:
-                result = self._on_copies(*self._example)
-            except Exception:  # It may insist on a form of input that its space does not tell.
-                self._example, result = zeros, self._on_copies(*zeros)
+            result = self._on_copies(*self._example)
         shape = tuple(result.shape) if isinstance(result, Tensor) else ()
         if len(shape) != 2 or shape[0] != PROBE_BATCH or outputs not in (None, shape[1]):
             raise PurerlError(
@@ -123,21 +131,6 @@ class UserModule(nn.Module):
                 f"for a batch of {PROBE_BATCH} it returned {list(shape) or type(result).__name__}."
             )
         return int(shape[1])
-
-    @torch.no_grad()
-    def _require_draws_in_tensors(self, twin: nn.Module) -> None:
-        """Only tensors belong to a run's state. `twin` was built from other draws."""
-        purity.require_repeatable(self.name, self.module, self._with_weights)
-        own, weights = self.module, purity.moved_weights(self.module)
-        wanted = self._with_weights(*weights)
-        self.module = twin
-        self._prepare(None)
-        found, self.module = self._with_weights(*weights), own
-        if not purity.agree(found, wanted):
-            raise PurerlError(
-                f"{self.name} keeps random numbers outside its tensors, where they would neither "
-                "follow the run's seed nor be saved. Keep them in a parameter or a buffer."
-            )
 
 
 def _unoptimized_scripts() -> contextlib.AbstractContextManager[None]:

@@ -72,7 +72,8 @@ class Policy:
 
         It needs the mask only where it is a mean of action values, as under SAC.
         """
-        over_actions = bool(self.agent.nets.heads.q_critics)
+        critic = self.agent.nets.networks.get("critic")
+        over_actions = critic is None or bool(critic.copies)
         with torch.inference_mode():
             given = self._batch_of_one(observation, memory, mask, needs_mask=over_actions)
             return float(self.agent.value(self.state, *given))

@@ -19,6 +19,7 @@ from purerl.envs.task import Task
 from purerl.nets.config import Net
 from purerl.nets.encoders import cnn_sizes
 from purerl.nets.inputs import Inputs
+from purerl.nets.networks import with_trunk
 from purerl.training.replay import row_bytes
 
 FLOAT = 4
@@ -28,7 +29,7 @@ BYTES_PER_NETWORK = 10_000  # Its tensors' Python objects.
 BYTES_PER_INDEX = 32  # A minibatch order, and the copies made to shuffle it.
 
 
-class Network(NamedTuple):
+class Counts(NamedTuple):
     """Counts of floats. Activations are for one row."""
 
     weights: int
@@ -53,29 +54,39 @@ class Footprint:
         experiment = self.experiment
         algo, net, cloning = experiment.algo, experiment.net, experiment.cloning
         heads, inputs = algo.heads(spec), Inputs(spec, net.image_layout, net.images_by_shape)
-        hidden = heads.hidden if net.hidden is None else net.hidden
         actions = spec.continuous + spec.choices
         logits = spec.continuous + len(spec.branches) * max(spec.branches, default=0)  # Padded.
 
-        actor = _network(inputs, net, hidden, actions, net.memory)
-        outputs = len(experiment.rewards) * max(1, spec.choices * bool(heads.q_critics))
-        critic, critics = _network(inputs, net, hidden, outputs, net.memory), heads.q_critics or 1
-        if net.shared or (net.shared is None and inputs.layouts()):  # Only the head is its own.
-            features = net.memory or (hidden[-1] if hidden else _features(inputs, net))
-            mixer = features * max(hidden, default=features) * bool(heads.q_critics)
-            critic = Network(features * outputs + mixer, features + outputs, outputs)
+        networks = with_trunk(algo.networks(spec, len(experiment.rewards)), net, inputs)
+        towers: list[tuple[int, Counts]] = []
+        trunk, work = 0, 0
+        for name, each in networks.items():
+            hidden, copies = heads.widths(net) if each.hidden is None else each.hidden, each.copies
+            widths = [trunk or _features(inputs, net), *hidden]
+            if not trunk:
+                counts = _network(inputs, net, hidden, each.outputs, net.memory)
+            else:
+                widths += [max(heads.widths(net), default=trunk)] * bool(each.action_size)
+                layers = [*widths[1:], each.outputs]
+                counts = Counts(_dense_weights([trunk, *layers], 0), sum(layers), max(layers))
+            towers.append((copies or 1, counts))
+            if name == "trunk":
+                trunk = net.memory or widths[-1]
+            else:  # Threads were fitted to networks that share nothing.
+                dense = [_features(inputs, net), *(hidden or heads.widths(net))]
+                work += (copies or 1) * _dense_weights(dense, net.memory)
         signals = [_network(inputs, net, _widths(each), 0) for each in experiment.signals.values()]
-        # A signal has up to two networks.
-        weights = actor.weights + critics * critic.weights + sum(2 * s.weights for s in signals)
+        towers += [(2, each) for each in signals]  # A signal has up to two networks.
+        weights = sum(copies * each.weights for copies, each in towers)
         weights += sum(_action_weights(each, actions) for each in experiment.signals.values())
-        widest = max(each.widest for each in (actor, critic, *signals))
+        widest = max(each.widest for _, each in towers)
         scaled = sum(math.prod(each.float_shape) for each in inputs.each)
         logit_copies = 3 + spec.masked + (logits > actions)
         # A one-hot vector is made from booleans.
         forward = FLOAT * (scaled + max(2 * widest, logit_copies * logits)) + scaled + logits
-        activations = actor.activations + critics * critic.activations
-        activations += sum(2 * each.activations + 2 * actions for each in signals)
-        logit_copies += 1 + 4 * heads.q_critics  # Gradients, and expectations over the choices.
+        activations = sum(n * each.activations for n, each in towers) + 2 * actions * len(signals)
+        critics = sum(each.copies for each in networks.values())
+        logit_copies += 1 + 4 * critics  # Gradients, and expectations over the choices.
         backward = FLOAT * (3 * activations + 2 * (widest + scaled) + logit_copies * logits)
         stored = 2 * row_bytes(spec)
 
@@ -107,17 +118,18 @@ class Footprint:
             + max(whole_rollout * forward, largest * (backward + stored))
         )
         self.updates = max(self.updates, updates)
-        self.update_work = max(self.update_work, batch * _work(inputs, net, hidden, 1 + critics))
+        pixels = sum(each.field.size for each in inputs.each if each.layout)
+        self.update_work = max(self.update_work, batch * (work + 200 * pixels))
 
 
 def _network(
     inputs: Inputs, net: Net, hidden: Sequence[int], outputs: int, memory: int = 0
-) -> Network:
+) -> Counts:
     images = [cnn_sizes(each, net) for each in inputs.each if each.layout]
     widths = [_features(inputs, net), *hidden]
     layers = [*hidden, 6 * memory, outputs, *(size for _, sizes in images for size in sizes)]
     weights = _dense_weights(widths, memory) + (memory or widths[-1]) * outputs
-    return Network(weights + sum(count for count, _ in images), sum(layers), max(layers))
+    return Counts(weights + sum(count for count, _ in images), sum(layers), max(layers))
 
 
 def _widths(signal: RewardSignal) -> list[int]:
@@ -139,8 +151,3 @@ def _features(inputs: Inputs, net: Net) -> int:
 
 def _dense_weights(widths: Sequence[int], memory: int) -> int:
     return sum(a * b for a, b in itertools.pairwise(widths)) + 4 * memory * (widths[-1] + memory)
-
-
-def _work(inputs: Inputs, net: Net, hidden: Sequence[int], towers: int) -> int:
-    pixels = sum(each.field.size for each in inputs.each if each.layout)
-    return towers * _dense_weights([_features(inputs, net), *hidden], net.memory) + 200 * pixels

@@ -86,6 +86,8 @@ class Plan:
     def require_fit_to_start(self) -> None:
         """What only a new run is refused for."""
         self.task.require_reproducible_observations()
+        for agent in self.agents.values():
+            agent.require_pure()
         if self.experiment.init_from:
             states = [self.first_state(team) for team in self.agents]
             # The run in that folder may have been trained further since.

@@ -58,7 +58,9 @@ def test_schedules_scale_their_numbers_and_rates_follow_the_main_one():
         entropy_coef_schedule=lambda p: p,
     )
     numbers = ppo.numbers(0.25)
-    assert [numbers[key] for key in ("lr", "critic_lr", "entropy_coef")] == [0.75, 0.75, 0.5]
+    assert [numbers[key] for key in ("lr", "entropy_coef")] == [0.75, 0.5]
+    assert "critic_lr" not in numbers
+    assert purerl.PPO(lr=2, critic_lr_schedule="linear").numbers(0.25)["critic_lr"] == 1.5
     assert numbers["clip"] == pytest.approx(0.2 * 0.853553)
     assert (
         purerl.A2C(lr_schedule="linear", critic_lr=3, critic_lr_schedule="constant").numbers(0.5)[

@@ -1,4 +1,5 @@
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from purerl.nets.lstm import LSTM, Unroll, step
@@ -49,3 +50,20 @@ def test_a_step_equals_torchs_cell():
     inputs, memory = torch.randn(5, 2), torch.randn(5, 6)
     assert_close(ours(inputs, memory, None), torch.cat(theirs(inputs, memory.chunk(2, -1)), -1))
     assert ours.from_input.bias.tolist() == [0] * 3 + [1] * 3 + [0] * 6
+
+
+def test_a_gradient_of_the_gradient_equals_autograd_also_under_vmap():
+    def second(unroll):
+        def norm(*given):
+            return sum(each.square().sum() for each in gradients_of(unroll)(*given)[0])
+
+        return torch.vmap(torch.func.grad(norm, argnums=(0, 1, 2)))(*arguments(2))
+
+    assert_close(second(Unroll.apply), second(looped))
+
+
+def test_the_graph_of_an_ordinary_gradient_does_not_grow_with_time():
+    drive, weight, memory, keep, advance = arguments()
+    trace = make_fx(lambda *given: gradients_of(Unroll.apply)(*given), tracing_mode="fake")
+    short, long = (trace(drive[:t], weight, memory, keep[:t], advance[:t]) for t in (3, 9))
+    assert len(short.graph.nodes) == len(long.graph.nodes)

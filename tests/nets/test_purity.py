@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import purerl
+from purerl.algos.agent import Agent
 from tests import modules
 from tests.helpers import SMALL_NET, assert_same_bits
 from tests.nets.test_user import PPO, SAC, SCORED
@@ -130,6 +131,15 @@ def test_a_module_that_cannot_train_rightly_is_refused_before_training(train, tm
     with pytest.raises(purerl.PurerlError, match=message):
         train(PPO, Cue, net={"encoder": module}, total_steps=1)
     assert not (tmp_path / "run0").exists()
+
+
+@pytest.mark.parametrize("fault", ["numpy", "counter", "running mean", "loose draw", "to list"])
+def test_a_run_that_was_trained_before_these_checks_still_loads(train, monkeypatch, fault):
+    net = {"encoder": FAULTS[fault][0]}
+    with monkeypatch.context() as patch:
+        patch.setattr(Agent, "require_pure", lambda self: None)
+        run = train(SAC, Cue, net=net, total_steps=1)
+    assert purerl.load(run.dir, net=net).act(np.ones(3, np.float32))[0] in (-1, 0, 1)
 
 
 def test_a_signal_that_draws_its_own_noise_is_refused(train):

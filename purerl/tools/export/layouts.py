@@ -24,9 +24,9 @@ class Layout(nn.Module, abc.ABC):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy, self.spec = policy, policy.spec
-        widths = policy.agent.nets.memory_widths
-        self.memory_name = next((name for name in widths if name != "critic"), None)
-        self.memory_width = widths[self.memory_name] if self.memory_name else 0
+        memory = policy.agent.nets.new_memory(acting=True)
+        self.widths = {name: len(each) for name, each in memory.items()}
+        self.memory_width = sum(self.widths.values())
 
     @abc.abstractmethod
     def feed(self, observation: tuple[Array, ...], mask: Array, memory: Array) -> Arrays:
@@ -44,11 +44,14 @@ class Layout(nn.Module, abc.ABC):
         noise: Noise | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         policy = self.policy
-        given = {self.memory_name: memory} if self.memory_name and memory is not None else {}
+        given = {}
+        if memory is not None:
+            parts = memory.split([*self.widths.values()], -1) if len(self.widths) > 1 else [memory]
+            given = dict(zip(self.widths, parts, strict=True))
         action, after = policy.agent.act(
             policy.state, observation, mask, given, noise, policy.numbers
         )
-        return action, list(after.values())
+        return action, [torch.cat([*after.values()], -1)] if after else []
 
 
 class DefaultLayout(Layout):

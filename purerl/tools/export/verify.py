@@ -28,9 +28,7 @@ def random_inputs(
         else:
             values = _random_field(field, moments, count, generator)
         fields.append(values.reshape(count, *field.shape).astype(field.dtype))
-    width = sum(
-        width for name, width in policy.agent.nets.memory_widths.items() if name != "critic"
-    )
+    width = sum(map(len, policy.agent.nets.new_memory(acting=True).values()))
     return tuple(fields), mask, generator.uniform(-1, 1, (count, width)).astype(np.float32)
 
 
