@@ -7,9 +7,7 @@ ahead of time and cached, so a later process loads it without tracing or importi
 import functools
 import gc
 import importlib
-import multiprocessing
 import os
-import signal
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from types import ModuleType
@@ -24,7 +22,7 @@ from purerl.compiler.native import cpp as native
 from purerl.compiler.native import runner as program
 from purerl.core.errors import first_line
 from purerl.core.importing import without_collecting
-from purerl.system.processes import fork, forks_can_take_gradients, stop
+from purerl.system import processes
 
 
 def compile_kernels(
@@ -83,7 +81,9 @@ def _entry(kernel: Kernel, description: Any, graph: Any, threads: int) -> Entry:
 
 
 def _build_all(jobs: list[tuple[Kernel, Any, Entry]], threads: int) -> str | None:
-    if not forks_can_take_gradients():
+    if not processes.has_fork():
+        return "kernels are built in forked processes, and this one cannot fork"
+    if not processes.ask_fork(lambda: torch.ones((), requires_grad=True).backward() or True):
         try:
             jobs = [(k, graph or _inductor().trace(k, threads), entry) for k, graph, entry in jobs]
         except Exception as error:
@@ -105,13 +105,11 @@ def _in_parallel(builds: Sequence[Callable[[], None]]) -> list[str | None]:
 
     Returns the reason for each that failed.
     """
-    processes = []
+    children = []
 
     def start(work: Callable[[], Any], niceness: int = 0) -> Connection:
-        ours, theirs = multiprocessing.Pipe(duplex=False)
-        with theirs:
-            processes.append(fork(functools.partial(_work_apart, work, niceness, theirs)))
-        return ours
+        children.append(processes.start(_work_apart, work, niceness))
+        return children[-1].pipe
 
     try:
         pipes = [start(native.precompiled_header)]  # On a second core, during the import.
@@ -122,13 +120,12 @@ def _in_parallel(builds: Sequence[Callable[[], None]]) -> list[str | None]:
     except EOFError:
         return ["the compiler's process died"]
     finally:
-        for process in processes:
-            stop(process)
+        for child in children:
+            child.stop()
 
 
-def _work_apart(work: Callable[[], Any], niceness: int, pipe: Connection) -> None:
+def _work_apart(pipe: Connection, work: Callable[[], Any], niceness: int) -> None:
     os.nice(niceness)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
     gc.disable()  # The process is short-lived, and collecting would only slow it.
     try:

@@ -1,15 +1,10 @@
 """Copies of an environment, shared out among worker processes that write to shared memory."""
 
 import contextlib
-import multiprocessing
 import signal
-import subprocess
-import sys
-import tempfile
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,8 +13,8 @@ import optree
 from purerl.core.errors import PurerlError
 from purerl.core.spec import Spec
 from purerl.envs.copies import Copies
-from purerl.envs.sending import pack, unpack
 from purerl.envs.source import Outcomes, Source, TimeStep
+from purerl.system.processes import Child, SharedMemory, start
 
 CLOSING_SECONDS = 5
 
@@ -43,29 +38,24 @@ class Workers(Source):
         """`make` takes the number of a copy."""
         super().__init__(spec, timestep, outcomes)
         slots = len(timestep.start)
-        self._pipes: list[Connection] = []
-        self._processes: list[subprocess.Popen[bytes]] = []
-        with tempfile.NamedTemporaryFile(prefix="purerl-") as file:
-            self._shared_timestep, self._shared_row, self._shared_score = _shared_arrays(
-                file.name, "w+", spec, slots
-            )
-            for share in np.array_split(np.arange(slots), min(workers, slots)):
-                self._start(
-                    (make, seed, spec, file.name, slots, slice(int(share[0]), int(share[-1]) + 1))
-                )
-            self._prepare(seed, stock=True, tapped=any(self._answers()))
+        memory, (self._shared_timestep, self._shared_row, self._shared_score) = _share(spec, slots)
+        self._children: list[Child] = []
+        for copies in np.array_split(np.arange(slots), min(workers, slots)):
+            job = memory, make, seed, spec, slots, slice(int(copies[0]), int(copies[-1]) + 1)
+            self._children.append(start(_work, *job, fresh=True, linger=CLOSING_SECONDS))
+        self._prepare(seed, stock=True, tapped=any(self._answers()))
         self._timestep_pairs = _pairs(timestep, self._shared_timestep)
         self._outcome_pairs = _pairs(outcomes, self._shared_row)
 
     def reset(self, seed: int) -> None:
-        self._ask("reset", [seed] * len(self._pipes))
+        self._ask("reset", [seed] * len(self._children))
         self._read_timestep()
 
     def step(self, t: int) -> None:
         for own, shared in zip(self.timestep.action, self._shared_timestep.action, strict=True):
             shared[:] = own
         self._shared_row.clear()
-        self._ask("step", [0] * len(self._pipes))
+        self._ask("step", [0] * len(self._children))
         self._read_timestep()
         for own, shared in self._outcome_pairs:
             own[t] = shared[0]
@@ -78,7 +68,7 @@ class Workers(Source):
     def restore(self, state: list[Any]) -> bool:
         for own, shared in self._timestep_pairs:
             shared[:] = own
-        return len(state) == len(self._pipes) and all(self._ask("restore", state))
+        return len(state) == len(self._children) and all(self._ask("restore", state))
 
     def save_generators(self) -> list[Any]:
         return self._ask("save_generators", None)
@@ -91,46 +81,29 @@ class Workers(Source):
         return self._ask("render", None)[0]
 
     def close(self) -> None:
-        for pipe in self._pipes:
-            with contextlib.suppress(OSError):
-                pipe.send(None)
-            pipe.close()
-        for process in self._processes:
-            try:
-                process.wait(CLOSING_SECONDS)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
-
-    def _start(self, job: tuple[Any, ...]) -> None:
-        ours, theirs = multiprocessing.Pipe()
-        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-        self._processes.append(subprocess.Popen(command, pass_fds=[theirs.fileno()]))
-        theirs.close()
-        self._pipes.append(ours)
-        ours.send([*sys.path, str(Path.cwd())])
-        ours.send_bytes(pack(job))
+        for child in self._children:
+            with contextlib.suppress(OSError), child.pipe:
+                child.pipe.send(None)
+        for child in self._children:
+            child.stop(CLOSING_SECONDS)
 
     def _read_timestep(self) -> None:
         for own, shared in self._timestep_pairs:
             own[:] = shared
 
     def _ask(self, method: str, arguments: list[Any] | None) -> list[Any]:
-        for index, pipe in enumerate(self._pipes):
-            with contextlib.suppress(BrokenPipeError):  # `_answers` reports a dead worker.
-                pipe.send((method, () if arguments is None else (arguments[index],)))
+        for index, child in enumerate(self._children):
+            with contextlib.suppress(ConnectionError):  # `_answers` reports a dead worker.
+                child.pipe.send((method, () if arguments is None else (arguments[index],)))
         return self._answers()
 
     def _answers(self) -> list[Any]:
         results = []
-        for pipe, process in zip(self._pipes, self._processes, strict=True):
+        for child in self._children:
             try:
-                result, infos = pipe.recv()
+                result, infos = child.pipe.recv()
             except (EOFError, ConnectionError):
-                result, infos = (
-                    PurerlError(f"An environment worker died with exit code {process.wait()}."),
-                    [],
-                )
+                result = PurerlError(f"An environment worker died with exit code {child.wait()}.")
             if isinstance(result, Exception):
                 self.close()
                 raise result
@@ -143,57 +116,45 @@ def _pairs(own: Any, shared: Any) -> list[tuple[Any, Any]]:
     return list(zip(optree.tree_leaves(own), optree.tree_leaves(shared), strict=True))
 
 
-def _shared_arrays(path: str, mode: Any, spec: Spec, slots: int) -> tuple[TimeStep, Outcomes, Any]:
+def _share(spec: Spec, slots: int, given: SharedMemory | None = None) -> tuple[SharedMemory, Any]:
+    """A timestep, one row of outcomes and its score, in the given memory or else in new."""
     row = Outcomes.empty(spec, 1, slots)
     template: Any = TimeStep.empty(spec, slots), row, row.reward[0]
     arrays, structure = optree.tree_flatten(template)
-    offsets = np.cumsum([0, *(-(-array.nbytes // 64) * 64 for array in arrays)]).tolist()
-    memory = np.memmap(path, np.uint8, mode, shape=offsets[-1])
-    shared = [
-        np.ndarray(a.shape, a.dtype, memory, offset)
-        for a, offset in zip(arrays, offsets, strict=False)
-    ]
-    for array, initial in zip(shared, arrays, strict=True) if mode == "w+" else ():
-        array[...] = initial
-    return structure.unflatten(shared)  # type: ignore[return-value]
+    # Each array begins on a cache line.
+    *offsets, size = np.cumsum([0, *(-(-array.nbytes // 64) * 64 for array in arrays)]).tolist()
+    memory, shared = given or SharedMemory(size), []
+    for initial, offset in zip(arrays, offsets, strict=True):
+        shared.append(np.ndarray(initial.shape, initial.dtype, memory.buffer, offset))
+        if not given:
+            shared[-1][...] = initial
+    return memory, structure.unflatten(shared)
 
 
-def _serve(pipe: Connection) -> None:
-    sys.path[:] = pipe.recv()
-    make, seed, spec, path, slots, share = unpack(pipe.recv_bytes())
-    timestep, row, score = _shared_arrays(path, "r+", spec, slots)
-    own_timestep: Any = optree.tree_map(lambda array: array[share], timestep)  # type: ignore[arg-type]
-    own_row: Any = optree.tree_map(lambda array: array[:, share], row)  # type: ignore[arg-type]
-    envs = [make(copy) for copy in range(share.start, share.stop)]
+def _serve(
+    pipe: Connection, memory: SharedMemory, make: Any, seed: int, spec: Spec, slots: int, own: slice
+) -> None:
+    timestep, row, score = _share(spec, slots, memory)[1]
+    own_timestep: Any = optree.tree_map(lambda array: array[own], timestep)
+    own_row: Any = optree.tree_map(lambda array: array[:, own], row)
+    envs = [make(copy) for copy in range(own.start, own.stop)]
     with contextlib.closing(
-        Copies(envs, spec, own_timestep, own_row, share.start, seed=seed)
+        Copies(envs, spec, own_timestep, own_row, own.start, seed=seed)
     ) as copies:
         pipe.send((copies.task_reward is not None, []))
         while (request := pipe.recv()) is not None:
             result = getattr(copies, request[0])(*request[1])
-            score[share] = copies.score[0]
+            score[own] = copies.score[0]
             pipe.send((result, copies.final_infos))
             copies.final_infos.clear()
 
 
-def _main(pipe: Connection) -> None:
-    # The trainer gets these signals too, and needs its workers while it saves.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+def _work(pipe: Connection, *job: Any) -> None:
+    # The trainer gets this signal too, and needs its workers while it saves.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
-        _serve(pipe)
+        _serve(pipe, *job)
     except Exception as error:
-        # The class by its importable name, as this file runs as `__main__`.
-        from purerl.envs.workers import WorkerError
-
-        failure = (
-            error
-            if isinstance(error, PurerlError)
-            else WorkerError(f"{error!r} in a worker:\n{traceback.format_exc()}")
-        )
+        traced = WorkerError(f"{error!r} in a worker:\n{traceback.format_exc()}")
         with contextlib.suppress(OSError):
-            pipe.send((failure, []))
-
-
-if __name__ == "__main__":
-    _main(Connection(int(sys.argv[1])))
+            pipe.send((error if isinstance(error, PurerlError) else traced, []))

@@ -1,4 +1,4 @@
-"""Weights & Biases as a mirror of the local metrics, which can never hold up training.
+"""Weights & Biases as a copy of the local metrics, which can never hold up training.
 
 W&B runs in a worker process that all live loggers share. Inside the training process it would set
 an environment variable, start threads that do not survive a fork, and add an exit hook that waits
@@ -8,7 +8,6 @@ for ever during an outage. A process can be killed.
 import itertools
 import json
 import os
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -17,7 +16,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, ClassVar, Literal
 
-from purerl.runs.wandb_worker import Message, command, kill_tree, one_line
+from purerl.runs.wandb_worker import Message, messages, one_line, start_server
 
 START_SECONDS = 15.0
 """How long W&B's server has to open a run before it is recorded offline."""
@@ -100,10 +99,9 @@ class WandbLogger:
 
     def _send(self, **request: Any) -> None:
         if self._worker is not None and self._deadline is None and not self._done.is_set():
-            # Encoded now, since the caller may go on to change its dictionary.
-            self._worker.send(
-                json.dumps({"key": self._key, **request}, default=_plain, skipkeys=True)
-            )
+            # A copy, as the caller may go on to change its own, and one that needs no torch.
+            plain = json.loads(json.dumps(request, default=_plain, skipkeys=True))
+            self._worker.outbox.put({"key": self._key, **plain})
 
     def _receive(self, reply: Message) -> None:
         if self._done.is_set():
@@ -128,7 +126,7 @@ class _Worker:
     def join(cls, receive: Callable[[Message], None], folder: Path) -> tuple["_Worker", int]:
         """The shared worker, and the key under which `receive` gets its replies."""
         with cls._lock:
-            if cls._shared is None or cls._shared._process.poll() is not None:
+            if cls._shared is None or not cls._shared._child.is_alive():
                 cls._shared = cls(folder)
             worker = cls._shared
             key = next(worker._keys)
@@ -141,29 +139,12 @@ class _Worker:
         cls._shared, cls._lock = None, threading.Lock()
 
     def __init__(self, folder: Path) -> None:
-        defaults = {
-            "WANDB_CACHE_DIR": str(folder / "wandb/cache"),
-            "WANDB_ERROR_REPORTING": "false",
-        }
-        environment = defaults | dict(os.environ)
-        environment.pop("WANDB_SERVICE", None)  # The service of the user's own W&B runs.
-        self._process = subprocess.Popen(
-            command(START_SECONDS, FLUSH_SECONDS),
-            bufsize=0,  # A forked child would inherit a buffer's lock, and flush its bytes again.
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=environment,
-            start_new_session=True,  # No terminal to prompt on, and Ctrl-C does not reach it.
-        )
+        self._child = start_server(folder, START_SECONDS, FLUSH_SECONDS)
         self._keys = itertools.count()
         self._receivers: dict[int, Callable[[Message], None]] = {}
-        self._outbox: SimpleQueue[str] = SimpleQueue()
+        self.outbox: SimpleQueue[Message | None] = SimpleQueue()
         for target in (self._write, self._read):
             threading.Thread(target=target, name="wandb-logger", daemon=True).start()
-
-    def send(self, line: str) -> None:
-        self._outbox.put(line)
 
     def leave(self, key: int) -> None:
         with self._lock:
@@ -172,30 +153,18 @@ class _Worker:
                 return
             if _Worker._shared is self:
                 _Worker._shared = None
-        # An empty line, since a forked child may be holding the pipe open.
-        self.send("")
-        try:
-            self._process.wait(EXIT_SECONDS)
-        except subprocess.TimeoutExpired:
-            kill_tree(self._process.pid)
-            self._process.wait()
+        self.outbox.put(None)
+        self._child.stop(EXIT_SECONDS)
 
     def _write(self) -> None:
-        assert self._process.stdin is not None
-        with suppress(OSError), self._process.stdin as pipe:  # `_read` reports a dead worker.
-            for line in itertools.chain(iter(self._outbox.get, ""), [""]):
-                unsent = memoryview(f"{line}\n".encode())
-                while unsent:
-                    unsent = unsent[pipe.write(unsent) :]
+        with suppress(OSError):  # `_read` reports a dead worker.
+            for request in itertools.chain(iter(self.outbox.get, None), [None]):
+                self._child.pipe.send(request)
 
     def _read(self) -> None:
-        assert self._process.stdout is not None
-        with self._process.stdout as pipe:
-            for line in pipe:
-                if line.startswith(b'{"key"'):  # Python's start-up hooks may print too.
-                    reply = json.loads(line)
-                    if receive := self._receivers.get(reply["key"]):
-                        receive(reply)
+        for reply in messages(self._child.pipe):
+            if receive := self._receivers.get(reply["key"]):
+                receive(reply)
         note = "W&B's process stopped unexpectedly. Local files are complete."
         for receive in list(self._receivers.values()):
             receive({"note": note, "done": True})

@@ -1,25 +1,21 @@
-"""The process that talks to W&B for the mirrors of one training process.
+"""The process that talks to W&B for the loggers of one training process. It imports no torch.
 
-It runs as a script and imports nothing of purerl, so it starts without torch. Requests come on
-stdin and replies go to stdout, one JSON object a line, each with the `key` of its logger. A run's
-requests are `open`, any number of `row`, and `finish`. Its replies are any number of `note`, and
-`done`. An empty line or the end of stdin ends the process.
+Each message has the `key` of its logger. A run's requests are `open`, any number of `row`, and
+`finish`. Its replies are any number of `note`, and `done`. `None` ends the process.
 """
 
-import json
 import os
 import shutil
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-import psutil
+from purerl.system.processes import Child, start
 
 Message = dict[str, Any]
 
@@ -37,18 +33,22 @@ SETTINGS = {
 }
 
 
-def command(start_seconds: float, flush_seconds: float) -> list[str]:
-    # -P keeps this file's neighbours from hiding modules of the same name.
-    return [sys.executable, "-P", __file__, str(start_seconds), str(flush_seconds)]
+def start_server(folder: Path, start_seconds: float, flush_seconds: float) -> Child:
+    """With no terminal to prompt on. If the trainer dies, it still flushes the open runs."""
+    return start(_serve, folder, start_seconds, flush_seconds, detached=True, linger=flush_seconds)
 
 
-def kill_tree(pid: int) -> None:
-    """Kill a process and its descendants. W&B's service leaves its process group."""
-    with suppress(psutil.Error):
-        root = psutil.Process(pid)
-        for process in [*root.children(recursive=True), root]:
-            with suppress(psutil.Error):
-                process.kill()
+def _serve(pipe: Connection, folder: Path, start_seconds: float, flush_seconds: float) -> None:
+    os.environ.setdefault("WANDB_CACHE_DIR", str(folder / "wandb/cache"))
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.pop("WANDB_SERVICE", None)  # The service of the parent's own W&B runs.
+    Server(pipe, start_seconds, lambda: start_server(folder, start_seconds, flush_seconds)).serve()
+
+
+def messages(pipe: Connection) -> Iterator[Message]:
+    """Until `None`, or until the other end has gone."""
+    with suppress(EOFError, OSError):
+        yield from iter(pipe.recv, None)
 
 
 def one_line(error: BaseException) -> str:
@@ -75,60 +75,47 @@ def within(seconds: float, call: Callable[[], Any]) -> Any:
 class Server:
     """Gives each run a thread, so that one that hangs holds up no other."""
 
-    def __init__(self, start_seconds: float, flush_seconds: float) -> None:
-        self.start_seconds = start_seconds
-        self.flush_seconds = flush_seconds
-        self.import_lock = threading.Lock()
-        self._offline_lock = threading.Lock()
-        self._offline: subprocess.Popen[bytes] | None = None
-        # Replies keep the pipe to themselves. Whatever W&B prints goes the way of stderr.
-        self._replies = os.dup(1)
-        os.dup2(2, 1)
+    def __init__(self, pipe: Connection, start_seconds: float, again: Callable[[], Child]) -> None:
+        """`again` starts another server like this one."""
+        self.start_seconds, self.import_lock = start_seconds, threading.Lock()
+        self._pipe, self._reply_lock = pipe, threading.Lock()
+        self._again, self._offline_lock = again, threading.Lock()
+        self._offline: Child | None = None
 
     def serve(self) -> None:
         runs: dict[int, RunThread] = {}
-        while line := sys.stdin.buffer.readline():
-            try:
-                request = json.loads(line)
-            except ValueError:  # The empty line, or half of one from a trainer that was killed.
-                break
+        for request in messages(self._pipe):
             if "open" in request:
                 runs[request["key"]] = RunThread(self, request["key"], request["open"])
             else:
                 runs[request["key"]].requests.put(request)
-
-        # Nobody may be left to stop this process, and W&B's exit hook waits for ever in an outage.
-        watchdog = threading.Timer(self.flush_seconds, kill_tree, [os.getpid()])
-        watchdog.daemon = True
-        watchdog.start()
         abandoned: Message = {"summary": {}, "policy_file": None, "failed": True}
         for key, run in runs.items():
             run.requests.put({"key": key, "finish": abandoned})
         for run in runs.values():
             run.join()
         if self._offline is not None:
-            self._offline.communicate()
+            self._offline.pipe.send(None)
+            self._offline.wait()
 
     def reply(self, message: Message) -> None:
-        with suppress(OSError):  # The trainer has gone.
-            os.write(self._replies, json.dumps(message).encode() + b"\n")
+        with self._reply_lock, suppress(OSError):  # The trainer has gone.
+            self._pipe.send(message)
 
     def forward_offline(self, request: Message) -> None:
-        """Pass a request to a second worker, which replies to the trainer directly.
+        """Pass a request to a second server, whose replies go on to the trainer.
 
         After a failed start, W&B's service still holds the run's id and refuses to open it again.
         """
         with self._offline_lock:
             if self._offline is None:
-                self._offline = subprocess.Popen(
-                    command(self.start_seconds, self.flush_seconds),
-                    stdin=subprocess.PIPE,
-                    stdout=self._replies,
-                    env={k: v for k, v in os.environ.items() if k != "WANDB_SERVICE"},
-                )
-            assert self._offline.stdin is not None
-            self._offline.stdin.write(json.dumps(request).encode() + b"\n")
-            self._offline.stdin.flush()
+                self._offline = self._again()
+                threading.Thread(target=self._relay, args=[self._offline], daemon=True).start()
+            self._offline.pipe.send(request)
+
+    def _relay(self, offline: Child) -> None:
+        for message in messages(offline.pipe):
+            self.reply(message)
 
 
 class RunThread(threading.Thread):
@@ -225,7 +212,3 @@ class RunThread(threading.Thread):
 
     def _note(self, text: str) -> None:
         self._server.reply({"key": self._key, "note": text})
-
-
-if __name__ == "__main__":
-    Server(*map(float, sys.argv[1:])).serve()

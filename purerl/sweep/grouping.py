@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from purerl.sweep.trials import Trial
-from purerl.training.sizes import usable_memory
+from purerl.system.memory import usable_memory
 
 LARGEST_ON_CPU = 16
 """More members only push one another out of the processor's cache."""

@@ -14,12 +14,12 @@ from purerl.sweep.matching import find_folders
 from purerl.sweep.trials import Trial, plan_trials
 from purerl.sweep.worker import Worker
 from purerl.system.isolation import let_others_run
-from purerl.system.processes import available_cores, stop
+from purerl.system.memory import usable_memory
+from purerl.system.processes import available_cores, can_fork
 from purerl.system.progress import Display
 from purerl.system.stopping import StopRequest
 from purerl.training.run import Run, train_as_before
 from purerl.training.scores import CUT_OFF
-from purerl.training.sizes import usable_memory
 from purerl.training.watchdog import NOBODY
 
 POLL_SECONDS = 0.1
@@ -82,25 +82,26 @@ class Pool:
             lineup.record()
 
     def run(self, request: StopRequest) -> None:
+        fresh = bool(self.queue) and not can_fork()
         try:
             while self.workers or (self.queue and not request):
                 while self.queue and not request and self._has_room(self.queue[0]):
-                    self.workers.append(Worker(self.queue.popleft()))
-                wait([worker.pipe for worker in self.workers], POLL_SECONDS)
+                    self.workers.append(Worker(self.queue.popleft(), fresh))
+                wait([worker.process.pipe for worker in self.workers], POLL_SECONDS)
                 let_others_run()
                 for worker in [*self.workers]:
                     if request:
                         worker.pulse.stopping = True
                         worker.process.terminate()
                     if worker.pulse.is_frozen():
-                        stop(worker.process)
+                        worker.process.stop()
                     if not self._relay(worker):
                         self.workers.remove(worker)
-                        if worker.pulse.is_frozen() or (worker.process.exitcode and not request):
+                        if worker.pulse.is_frozen() or (worker.process.exit_code and not request):
                             self._recover(worker)
         finally:
             for worker in self.workers:
-                stop(worker.process)
+                worker.process.stop()
 
     def _has_room(self, lineup: Lineup) -> bool:
         lineups = [lineup, *(worker.lineup for worker in self.workers)]
@@ -114,11 +115,11 @@ class Pool:
         """Pass a worker's news on to the display, and say whether it is still alive."""
         alive = worker.process.is_alive()
         try:
-            while worker.pipe.poll():
-                for method, *arguments in worker.pipe.recv():
+            while worker.process.pipe.poll():
+                for method, *arguments in worker.process.pipe.recv():
                     getattr(self.display, method)(*arguments)
         except (EOFError, OSError):
-            worker.process.join(POLL_SECONDS)
+            worker.process.wait(POLL_SECONDS)
         return alive
 
     def _recover(self, worker: Worker) -> None:
@@ -141,7 +142,7 @@ class Pool:
             self.queue.appendleft(Lineup(members, lineup.threads))
 
     def _fail(self, trial: Trial, worker: Worker) -> None:
-        code = worker.process.exitcode or 0
+        code = worker.process.exit_code or 0
         cause = f"exit code {code}" if code > 0 else signal.strsignal(-code)
         failure = {"status": "failed", "error": f"Its process died ({cause})."}
         if worker.pulse.is_frozen():

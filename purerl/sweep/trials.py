@@ -13,9 +13,9 @@ from purerl.envs.task import Task
 from purerl.runs.folder import RunFolder
 from purerl.runs.provenance import BOOKKEEPING, Provenance, flat_settings
 from purerl.sweep.matching import Identity, Request
+from purerl.system.memory import usable_memory
 from purerl.training.inheriting import with_origins_network
 from purerl.training.plan import Plan, task_of
-from purerl.training.sizes import usable_memory
 
 BYTES_PER_TRIAL = 400_000
 """For its composed config and its plan."""

@@ -1,22 +1,19 @@
 """One population in a process of its own, which tells the sweep's display how it goes."""
 
 import contextlib
-import functools
-import multiprocessing
+import ctypes
 import signal
 import threading
 import time
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 from purerl.core.errors import PurerlError
-from purerl.core.paths import pinned, working_folder
-from purerl.sweep.afresh import spawn
 from purerl.sweep.grouping import Lineup
 from purerl.system.allocator import keep_freed_memory
 from purerl.system.isolation import isolated
-from purerl.system.processes import can_fork, fork
+from purerl.system.processes import SharedMemory, start
+from purerl.system.sending import SendError
 from purerl.system.stopping import StopRequest
 from purerl.training.population import Population, Seat
 from purerl.training.watchdog import NOBODY, Pulse
@@ -57,24 +54,26 @@ class RemoteListener:
 
 
 class Worker:
-    def __init__(self, lineup: Lineup) -> None:
-        self.lineup = lineup
-        self.pulse = multiprocessing.RawValue(Pulse, NOBODY)
-        self.pipe, theirs = multiprocessing.Pipe(duplex=False)
-        start = fork if can_fork() else spawn
-        self.process = start(
-            functools.partial(_train, lineup, working_folder()), theirs, self.pulse
-        )
-        theirs.close()
+    def __init__(self, lineup: Lineup, fresh: bool) -> None:
+        memory = SharedMemory(ctypes.sizeof(Pulse))
+        self.lineup, self.pulse = lineup, Pulse.from_buffer(memory.buffer)
+        self.pulse.member = NOBODY
+        try:
+            self.process = start(_train, lineup, memory, fresh=fresh)
+        except SendError as error:
+            raise PurerlError(
+                f"{error} Trials go to new processes if this one cannot fork, or has used a GPU, "
+                "called torch.cuda.is_available() or taken gradients. Start the sweep before any "
+                "of those, or give settings that cloudpickle can pickle."
+            ) from None
 
 
-def _train(lineup: Lineup, folder: Path, pipe: Connection, pulse: Pulse) -> None:
-    # Ctrl-C reaches the sweep's process too, which passes it on as SIGTERM.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _train(pipe: Connection, lineup: Lineup, memory: SharedMemory) -> None:
+    # Ctrl-C reaches the sweep's process, which passes it on as SIGTERM.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     keep_freed_memory()
-    listener = RemoteListener(pipe)
-    with pinned(folder), isolated(), contextlib.ExitStack() as claims:
+    listener, pulse = RemoteListener(pipe), Pulse.from_buffer(memory.buffer)
+    with isolated(), contextlib.ExitStack() as claims:
         members: list[Seat] = [None] * len(lineup.members)
         for index, trial in enumerate(lineup.members):
             try:

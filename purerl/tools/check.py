@@ -11,13 +11,13 @@ from purerl.algos.base import OffPolicy
 from purerl.config import Experiment
 from purerl.core.errors import PurerlError
 from purerl.runs.folder import RunFolder
+from purerl.system.memory import gigabytes, usable_memory
 from purerl.system.progress import Display
 from purerl.tools.export import export_policy
 from purerl.tools.probing import ENDLESS_STEPS, environment_faults, gymnasium_findings
 from purerl.training.inheriting import with_origins_network
 from purerl.training.plan import Plan
 from purerl.training.run import continue_run, start_run
-from purerl.training.sizes import gigabytes, usable_memory
 
 TRAIN_SECONDS = 2.0
 

@@ -1,58 +1,16 @@
 """Refusing a run that cannot fit or end, before anything large is allocated."""
 
 import bisect
-import contextlib
-import functools
-import multiprocessing
-from pathlib import Path
 from typing import Any
 
-import psutil
-import torch
-
 from purerl.config import Experiment
-from purerl.core.errors import PurerlError, first_line
+from purerl.core.errors import PurerlError
 from purerl.envs.task import Task
-from purerl.system.processes import fork
+from purerl.system.memory import gigabytes, usable_memory
 from purerl.training.footprint import Footprint
 
-USABLE_SHARE = 0.85
 MOST_IN_A_ROW = 10_000_000
 """Updates after one rollout, or episodes of one evaluation. A run cannot stop or save in those."""
-
-
-def usable_memory(device: str = "cpu") -> int:
-    if device != "cpu":
-        return int(USABLE_SHARE * _gpu_memory(device))
-    limits = [psutil.virtual_memory().total]
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.is_file() and (text := container.read_text().strip()).isdigit():
-        limits.append(int(text))
-    return int(USABLE_SHARE * min(limits))
-
-
-@functools.cache
-def _gpu_memory(device: str) -> int:
-    """Asked in a child, which keeps this process fit to fork. If it is not, nothing is lost."""
-    total = multiprocessing.RawValue("q", 0)
-
-    def ask() -> None:
-        with contextlib.suppress(Exception):
-            total.value = torch.cuda.get_device_properties(device).total_memory
-
-    if not torch.cuda.is_initialized():
-        fork(ask).join()
-    try:
-        return int(total.value or torch.cuda.get_device_properties(device).total_memory)
-    except Exception as error:
-        raise PurerlError(
-            f"CUDA did not start on {device} ({first_line(error)}). Check its driver, or use "
-            "device=cpu."
-        ) from None
-
-
-def gigabytes(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB"
 
 
 class Sizes:

@@ -10,7 +10,7 @@ from tests.helpers import assert_same_bits
 NOTEBOOK = """
 import gymnasium, torch, purerl
 from gymnasium.envs.classic_control import CartPoleEnv
-from purerl.system.processes import forks_can_take_gradients
+from purerl.system.processes import can_fork
 
 print("begun", flush=True)
 torch.utils.backend_registration._setup_privateuseone_for_python_backend()  # Stands for a GPU.
@@ -26,9 +26,9 @@ gymnasium.register("Pole-v0", "__main__:Pole")
 small = dict(algo="a2c", total_steps=200, eval={"episodes": 0}, log={"progress": False})
 
 def take_a_gradient():
-    assert forks_can_take_gradients()
+    assert can_fork()
     torch.ones((), requires_grad=True).backward()
-    assert not forks_can_take_gradients()
+    assert not can_fork()
 
 def sweep(folder, env="Pole-v0"):
     own = dict(env=env, net={"encoder": Encoder}, compile=False, run_dir=folder)
@@ -57,6 +57,7 @@ def test_trials_that_cannot_be_sent_get_a_clear_error(tmp_path):
     lines = ["import threading", "lock = threading.Lock()", "take_a_gradient()"]
     result = run_script(tmp_path, *lines, "sweep('after', lambda: lock and Pole())")
     assert "cannot be sent (TypeError: cannot pickle '_thread.lock'" in result.stderr
+    assert "torch.cuda.is_available()" in result.stderr
 
 
 @pytest.mark.slow
