@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from purerl.system import progress, tally
+from purerl.system import progress
 from purerl.system.progress import CLEAR_LINE, Display
 
 
@@ -19,7 +19,8 @@ class Terminal(io.StringIO):
 
     def rows(self):
         """What is left on the screen."""
-        shown = [row.split(CLEAR_LINE)[-1] for row in self.getvalue().split("\n")]
+        text = self.getvalue().replace("\n\r\x1b[1A", "\r")  # Down a row, and up again.
+        shown = [row.split(CLEAR_LINE)[-1] for row in text.split("\n")]
         return [re.sub(r"\x1b\[[0-9;]*m", "", row) for row in shown]
 
 
@@ -39,7 +40,7 @@ def clock(monkeypatch):
     class Clock:
         now = 0.0
 
-    monkeypatch.setattr(tally, "monotonic", lambda: Clock.now)
+    monkeypatch.setattr(progress, "monotonic", lambda: Clock.now)
     return Clock
 
 
@@ -102,6 +103,7 @@ def test_the_bar_is_there_at_once_and_stays_below_notes(open_terminal):
         display.advance("a", 250, None)
         assert eventually(lambda: "250/1k" in terminal.rows()[-1])
         display.end("a", "interrupted")
+    assert "\x1b[?25l" not in terminal.getvalue()  # It would hide the cursor.
     note, last, empty = terminal.rows()
     assert (note, empty) == ("A note.", "")
     assert last.startswith("interrupted  250/1k steps")
@@ -176,6 +178,21 @@ def test_a_closed_stderr_does_not_stop_training(monkeypatch):
         display.phase("training")
         monkeypatch.setattr(sys, "stderr", log := io.StringIO())
     assert log.getvalue().startswith("ended")
+
+
+def test_a_terminal_that_has_gone_does_not_stop_training(open_terminal):
+    terminal = open_terminal()
+    with Display(10) as display:
+        terminal.close()
+        display.phase("training")
+        display.note("Nobody reads this.")
+
+
+def test_a_dumb_terminal_gets_plain_lines(open_terminal, monkeypatch):
+    terminal = open_terminal()
+    monkeypatch.setenv("TERM", "dumb")
+    with Display(10):
+        assert terminal.getvalue() == "starting  0/10 steps\n"
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
