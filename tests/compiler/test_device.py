@@ -12,8 +12,7 @@ import purerl
 from purerl.compiler.program import Program, compile_programs
 from purerl.core.trees import tree_leaves, tree_map
 from purerl.envs.classic import TWINS
-from purerl.system import processes
-from purerl.training import sizes
+from purerl.system import memory, processes
 from purerl.training.members import HostCopy
 from tests.algos.test_purity import EVERYTHING
 from tests.compiler.test_compiler import CASES, after_learning
@@ -156,19 +155,19 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
     monkeypatch.setattr(torch.Tensor, "backward", lambda _: None)  # A real GPU's threads aside.
-    sizes._gpu_memory.cache_clear()
+    memory._gpu_memory.cache_clear()
     yield
-    sizes._gpu_memory.cache_clear()
+    memory._gpu_memory.cache_clear()
 
 
 def test_a_gpu_is_usable_after_asking_whether_there_is_one(gpu, capfd):
     torch.cuda.is_available()
-    assert sizes.usable_memory("cuda") == 8.5e9
+    assert memory.usable_memory("cuda") == 8.5e9
     assert not processes.can_fork()
     assert capfd.readouterr().err == ""
 
 
 def test_looking_at_a_gpu_leaves_the_process_able_to_fork(gpu):
     assert processes.can_fork()
-    assert sizes.usable_memory("cuda") == 8.5e9
+    assert memory.usable_memory("cuda") == 8.5e9
     assert processes.can_fork()

@@ -3,9 +3,7 @@
 import contextlib
 import gc
 import importlib
-import multiprocessing
 import os
-import signal
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from types import ModuleType
@@ -19,7 +17,7 @@ from purerl.compiler.lowering import Kernel
 from purerl.compiler.native import cpp, runner
 from purerl.core.errors import first_line
 from purerl.core.importing import without_collecting
-from purerl.system.processes import fork, stop
+from purerl.system.processes import start
 
 Layout = list[tuple[Any, ...]]
 
@@ -74,18 +72,15 @@ def _build(key: str, kernel: Kernel, layout: Layout, threads: int) -> None:
 
 @contextlib.contextmanager
 def _apart(niceness: int, work: Callable[..., Any], *arguments: Any) -> Iterator[Connection]:
-    ours, theirs = multiprocessing.Pipe(duplex=False)
-    with theirs:
-        process = fork(_work, theirs, niceness, work, *arguments)
+    child = start(_work, niceness, work, *arguments)
     try:
-        yield ours
+        yield child.pipe
     finally:
-        stop(process)
+        child.stop()
 
 
 def _work(pipe: Connection, niceness: int, work: Callable[..., Any], *arguments: Any) -> None:
     os.nice(niceness)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
     gc.disable()  # The process is short-lived, and collecting would only slow it.
     try:
