@@ -3,7 +3,7 @@
 python benchmarks/costs.py
 """
 
-from inside import flops, kernels_of, population
+from inside import flops, population, programs_of
 from timing import demonstrations, time_training, warm_up
 
 GAME = "env.id=classic/tictactoe-v3 net.image_layout=flat total_steps=20480"
@@ -14,13 +14,12 @@ FEATURES = {
     "GAIL": "++rewards.gail.demos={demos}",
     "cloning": "cloning.demos={demos}",
 }
-CALLS = {"all/update": 16, "all/prepare": 1, "all/act": 128}
 
 
 def flops_per_iteration(overrides):
     with population(f"{overrides} compile=false") as run:
         run.start()
-        return sum(CALLS[kernel.name] * flops(kernel) for kernel in kernels_of(run))
+        return sum(map(flops, programs_of(run)))
 
 
 def speed(overrides):

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 import torch
 from timing import as_settings
-from torch.utils.flop_counter import FlopCounterMode
 
 from purerl.config import Experiment
 from purerl.runs.folder import RunFolder
@@ -31,24 +30,16 @@ def population(overrides, members=1, threads=None):
         yield Population(seats, Display(0, quiet=True), threads)
 
 
-def kernels_of(started):
-    return next(iter(started.learners.values())).kernels
+def programs_of(started):
+    return next(iter(started.learners.values())).programs
 
 
-def flops(kernel):
-    """In matrix products and convolutions."""
-    kernel.run()
-    with FlopCounterMode(display=False) as counter:
-        kernel.run()
-    return counter.get_total_flops()
+def flops(program):
+    """Of one call, in matmuls and convolutions."""
+    return 2 * sum(kernel.calls * kernel.multiplications for kernel in program.trace().kernels)
 
 
 def seconds_per_call(call):
-    def finished():
-        call()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-
-    finished()
-    calls, seconds = timeit.Timer(finished).autorange()
+    call()
+    calls, seconds = timeit.Timer(call).autorange()
     return seconds / calls

@@ -1,8 +1,9 @@
 """purerl from Python. Each call leaves the process as it found it."""
 
+import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,9 +12,10 @@ from purerl.config import Experiment
 from purerl.core.paths import absolute
 from purerl.envs.config import Env
 from purerl.runs.checkpoints import Which
+from purerl.runs.fingerprinting import provenances
 from purerl.runs.folder import RunFolder
 from purerl.runs.loading import load_policy
-from purerl.runs.reading import merged
+from purerl.runs.reading import merged, read_experiment
 from purerl.sweep.pool import run_sweep
 from purerl.sweep.trials import most_trials, require_room_for
 from purerl.system.isolation import isolated
@@ -84,7 +86,8 @@ def evaluate(run_dir: Folder, episodes: int = 10, **options: Any) -> dict[str, A
     The options, here and in `play` and `record`: `which`, `team`, `deterministic`, `seed`,
     `opponent`, and any setting to change or give again.
     """
-    return _playback(run_dir, options).play(episodes)
+    with _playback(run_dir, options) as playback:
+        return playback.play(episodes)
 
 
 @isolated()
@@ -92,14 +95,15 @@ def play(
     run_dir: Folder, episodes: int = 1, video: Folder | None = None, **options: Any
 ) -> dict[str, Any]:
     """Show episodes in a window, or write them to a video."""
-    playback = _playback(run_dir, options)
-    return playback.film(episodes, absolute(video)) if video else playback.show(episodes)
+    with _playback(run_dir, options) as playback:
+        return playback.film(episodes, absolute(video)) if video else playback.show(episodes)
 
 
 @isolated()
 def record(run_dir: Folder, dataset: str, episodes: int = 50, **options: Any) -> dict[str, Any]:
     """Write episodes as a local Minari dataset."""
-    return _playback(run_dir, options).record(episodes, dataset)
+    with _playback(run_dir, options) as playback:
+        return playback.record(episodes, dataset)
 
 
 @isolated()
@@ -132,13 +136,17 @@ def experiment_of(algo: Any, env: Any, settings: dict[str, Any]) -> Experiment:
     return Experiment.parse(_with_env({"algo": algo, "env": env} | settings))
 
 
-def _playback(run_dir: Folder, options: dict[str, Any]) -> Playback:
+@contextlib.contextmanager
+def _playback(run_dir: Folder, options: dict[str, Any]) -> Iterator[Playback]:
     own = {
         key: options.pop(key)
         for key in ("which", "team", "deterministic", "seed", "opponent")
         if key in options
     }
-    return Playback(run_dir, _with_env(options), **own)
+    changes = _with_env(options)
+    experiment = read_experiment(RunFolder(run_dir), changes, with_env=True)
+    with provenances([experiment]):  # What playing changes in the user's globals is no edit.
+        yield Playback(experiment, changes, **own)
 
 
 def _with_env(settings: dict[str, Any]) -> dict[str, Any]:

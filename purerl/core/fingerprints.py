@@ -1,26 +1,30 @@
 """Digests of Python objects: of their values, and of the user's code that they can reach.
 
-Code is read from the objects that will run, not from files. So comments, layout and the rest of a
-script do not count, and a notebook's definitions do.
+Definitions are read from the objects that will run, so a notebook's count, and the rest of a script
+does not. A module of the user's also counts whole, as code has many ways to reach into one. Comments
+and layout never count.
 """
 
+import ast
 import contextlib
 import copyreg
 import dis
 import functools
 import hashlib
+import importlib.machinery
 import importlib.util
 import io
 import json
 import logging
+import os
 import random
 import site
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple, cast
 
 import gymnasium
@@ -35,6 +39,8 @@ LIBRARIES = {"purerl", "torch", "numpy", "gymnasium", "pettingzoo", *sys.stdlib_
 INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 NO_EFFECT = (logging.Logger, io.IOBase, type(threading.Lock()), type(threading.RLock()))
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+BY_NAME = {"globals", "__subclasses__", "eval", "exec"}
+"""Code that uses one of these may reach any of its module's globals."""
 
 
 class Fingerprint(NamedTuple):
@@ -56,10 +62,17 @@ def fingerprint(value: Any) -> Fingerprint:
     return Fingerprint(None if outline == name_of(value) else digest(outline), *walk.results())
 
 
+def generators_of(value: Any) -> list[Any]:
+    """The random generators that the user's code keeps in its globals."""
+    (walk := _Walk()).outline(value)
+    return walk.generators
+
+
 class _Walk:
     def __init__(self) -> None:
         self._code: dict[str, str] = {}
         self._unreadable: list[str] = []
+        self.generators: list[Any] = []
         self._seen: dict[Any, Any] = {}
         self._open: set[int] = set()
         self._in_code = 0
@@ -100,6 +113,10 @@ class _Walk:
                 return self.outline(value.__func__)
             case functools.cached_property():
                 return self.outline(value.func)
+            case torch.jit.ScriptFunction():
+                return value.code
+            case MappingProxyType():
+                return self.outline(dict(value))
             case torch.Tensor():
                 return [str(value.dtype), self.outline(value.detach().cpu().double().numpy())]
             case np.ndarray() | np.generic() if not value.dtype.hasobject:
@@ -116,9 +133,10 @@ class _Walk:
         if type(value) is dict:
             return {"dict": [self.outline(pair) for pair in value.items()]}
         # A module's own generator is often unseeded, and so differs in every process.
-        if isinstance(value, NO_EFFECT) or (self._in_code and isinstance(value, GENERATORS)):
+        if self._in_code and isinstance(value, GENERATORS):
+            self.generators.append(value)
             return name_of(type(value))
-        return self._object(value)
+        return name_of(type(value)) if isinstance(value, NO_EFFECT) else self._object(value)
 
     def _object(self, value: Any) -> Any:
         """By the parts that `pickle` would save."""
@@ -143,7 +161,9 @@ class _Walk:
                 for key, item in vars(kind).items()
                 if key != "_abc_impl" and (isinstance(item, FunctionType) or key[:2] != "__")
             }
+            own |= {k: field.default for k, field in getattr(kind, "model_fields", {}).items()}
             self._define(name, (kind.__bases__, sorted(own)))
+            self._file(kind.__module__)
             for key, item in own.items():
                 self._define(f"{name}.{key}", item)
         return name
@@ -156,10 +176,11 @@ class _Walk:
         # What a lambda or an inner function closes over is its value, like a `partial`'s arguments.
         is_inner, module = "<" in name, function.__globals__.get("__name__") or ""
         if not self._is_users(module):  # A library's decorator may hold the user's function.
-            self.outline(getattr(function, "__wrapped__", None))
+            self.outline([vars(function).get(key) for key in ("__wrapped__", "registry")])
         elif self._is_new(id(function), function):
             instructions = self._instructions(function.__code__, function.__globals__)
-            self._define(name, (digest(instructions), None if is_inner else bound))
+            self._define(name, (digest(instructions), None if is_inner else bound, vars(function)))
+            self._file(module)
         return [name, self.outline(bound)] if is_inner and bound != [None, None] else name
 
     def _module(self, module: ModuleType) -> str:
@@ -183,31 +204,47 @@ class _Walk:
             elif step.opname == "KW_NAMES":
                 argument = code.co_consts[step.arg or 0]
             elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and argument in names:
-                self._global(names, argument)
+                self._global(names, argument, steps[index + 1 : index + 3])
             elif step.opname == "IMPORT_NAME":
-                level, wanted = (each.argval for each in steps[index - 2 : index])
-                self._import("." * level + argument, wanted, names.get("__package__"))
+                for name in (argument, *(f"{argument}.{n}" for n in steps[index - 1].argval or ())):
+                    self._file(name)
             else:
                 with self._reading_code():
                     argument = self.outline(argument)
             listing.append([step.opname, argument])
+        texts = [each for each in code.co_consts if isinstance(each, str)]
+        for key in list(names) if BY_NAME.intersection(code.co_names) else ():
+            self._global(names, key)
+        for text in texts if "import_module" in code.co_names else ():
+            self._file(text)
+        for text in texts if {"environ", "getenv"}.intersection(code.co_names) else ():
+            if text in os.environ:
+                self._define(f"the variable {text}", os.environ[text])
         return listing
 
-    def _global(self, names: Mapping[str, Any], key: str) -> None:
+    def _global(self, names: Mapping[str, Any], key: str, then: Sequence[Any] = ()) -> None:
+        """Of `args.size` or `CONFIG["size"]`, only that part: the rest may list the seeds."""
+        value, uses = names[key], [step.opname for step in then]
+        is_record = not isinstance(value, type | ModuleType) and hasattr(value, "__dict__")
+        if uses[:1] == ["LOAD_ATTR"] and is_record and then[0].argval in vars(value):
+            key, value = f"{key}.{then[0].argval}", vars(value)[then[0].argval]
+        elif uses == ["LOAD_CONST", "BINARY_SUBSCR"] and type(value) is dict:
+            key, value = f"{key}[{then[0].argval!r}]", value.get(then[0].argval)
         if key[:2] != "__" and self._is_new((id(names), key), names):
-            self._define(f"{names.get('__name__')}:{key}", names[key])
+            self._define(f"{names.get('__name__')}:{key}", value)
 
-    def _import(self, name: str, wanted: Any, package: str | None) -> None:
-        """A module that a function imports when it runs is read from its file, and not run."""
-        with contextlib.suppress(ImportError, ValueError, AttributeError, SyntaxError):
-            name = importlib.util.resolve_name(name, package)
-            if not self._is_users(name.partition(".")[0]) or not self._is_new(name, None):
-                return
-            spec: Any = importlib.util.find_spec(name)
-            names = {"__package__": spec.parent}
-            self._define(name, digest(self._instructions(spec.loader.get_code(name), names)))
-            for inner in wanted if wanted and spec.submodule_search_locations else ():
-                self._import(f"{name}.{inner}", None, None)
+    def _file(self, module: str) -> None:
+        """A module of the user's and those that it imports, read without running them."""
+        package = module.partition(".")[0]
+        if package in (*LIBRARIES, "__main__", "") or not self._is_new(module, None):
+            return
+        with contextlib.suppress(ImportError, ValueError, AttributeError, SyntaxError, TypeError):
+            if not _is_installed(package):
+                spec: Any = _find_spec(module)
+                own, imports = _read_source(spec.loader.get_source(module), spec.parent)
+                self._code[f"the module {module}"] = own
+                for name in imports:
+                    self._file(name)
 
     def _registration(self, name: str) -> None:
         """An id stands for what was registered under it."""
@@ -263,3 +300,29 @@ def _is_installed(package: str) -> bool:
     else:
         origin = getattr(importlib.util.find_spec(package), "origin", None)
     return bool(origin) and any(Path(str(origin)).is_relative_to(root) for root in INSTALLED)
+
+
+@functools.cache
+def _read_source(source: str, package: str) -> tuple[str, list[str]]:
+    """Its digest without docstrings, and whatever it may import."""
+    tree, imports = ast.parse(source), []
+    for node in ast.walk(tree):
+        if isinstance(body := getattr(node, "body", None), list):
+            body[:] = [
+                s for s in body if not (type(s) is ast.Expr and type(s.value) is ast.Constant)
+            ]
+        if isinstance(node, ast.Import):
+            imports += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            imports += [base, *(f"{base}.{alias.name}" for alias in node.names)]
+    return digest(ast.dump(tree))[:12], imports
+
+
+def _find_spec(module: str) -> Any:
+    """Unlike importlib's own, this imports no parent package."""
+    parent = module.rpartition(".")[0]
+    if loaded := getattr(sys.modules.get(module), "__spec__", None):
+        return loaded
+    places = _find_spec(parent).submodule_search_locations or [] if parent else None
+    return importlib.machinery.PathFinder.find_spec(module, places)

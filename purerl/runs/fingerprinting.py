@@ -12,8 +12,9 @@ from torch import Tensor
 
 from purerl.config import Experiment
 from purerl.core.errors import PurerlError
-from purerl.core.fingerprints import Fingerprint, digest, fingerprint
+from purerl.core.fingerprints import Fingerprint, digest, fingerprint, generators_of
 from purerl.core.names import find
+from purerl.core.noise import seeded_rng
 from purerl.core.settings import Named, Settings
 from purerl.envs.making import find_wrapper, is_instance, is_registered
 from purerl.runs.provenance import Provenance
@@ -58,6 +59,17 @@ def provenances(experiments: Sequence[Experiment], *, strict: bool = False) -> I
         for place, (value, before) in taken.items():
             if (now := fingerprint(value)) != before:
                 _as_found[place, digest(now)] = before
+
+
+def reseed_own_generators(experiment: Experiment) -> None:
+    """Every fork has a copy of a module's generator, and would draw the same numbers from it."""
+    found = {id(g): g for _, value in _objects(experiment) for g in generators_of(value)}
+    seeds = seeded_rng(experiment.seed, "modules").integers(2**32, size=len(found)).tolist()
+    for generator, seed in zip(found.values(), seeds, strict=True):
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        else:
+            getattr(generator, "manual_seed", generator.seed)(seed)
 
 
 def _objects(experiment: Experiment) -> Iterator[tuple[str, Any]]:

@@ -33,8 +33,11 @@ class Provenance:
         try:
             return cls(**json.loads((folder.path / FILE).read_bytes()))
         except FileNotFoundError:
-            was_default = flat_settings(config).get(EPISODE_LIMIT) == 10_000
-            return cls({}, {}, [EPISODE_LIMIT] * was_default, recorded=False)
+            old, settings = (
+                {EPISODE_LIMIT: 10_000, "net.images_by_shape": True},
+                flat_settings(config),
+            )
+            return cls({}, {}, [k for k in old if settings.get(k) == old[k]], recorded=False)
         except (ValueError, TypeError) as error:
             raise PurerlError(f"{folder.path / FILE} is damaged: {error}") from None
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from purerl.algos.demos import Episode
+from purerl.config import Experiment
 from purerl.core.errors import PurerlError, import_extra
 from purerl.core.spaces import Array, nest
 from purerl.core.spec import Spec
@@ -17,9 +18,7 @@ from purerl.core.trees import tree_index, tree_map
 from purerl.envs.source import Source, TimeStep
 from purerl.runs.checkpoints import Which
 from purerl.runs.datasets import require_free_name, write_dataset
-from purerl.runs.folder import RunFolder
 from purerl.runs.loading import load_policy
-from purerl.runs.reading import read_experiment
 from purerl.training.evaluation import Watcher, play_episodes
 from purerl.training.plan import task_of
 
@@ -29,7 +28,7 @@ DEFAULT_FPS = 30
 class Playback:
     def __init__(
         self,
-        run_dir: str | os.PathLike[str],
+        experiment: Experiment,
         changes: Mapping[str, Any],
         *,
         which: Which = "last",
@@ -41,7 +40,7 @@ class Playback:
         if seed < 0:
             raise PurerlError("The seed must not be negative.")
         self.deterministic, self.seed = deterministic, seed
-        self.experiment = read_experiment(RunFolder(run_dir), changes, with_env=True)
+        self.experiment, run_dir = experiment, str(experiment.run_dir)
         self.policy = load_policy(run_dir, which, team, changes)
         self.task = task_of(self.experiment)
         self.team = team or next(iter(self.task.teams))

@@ -5,6 +5,7 @@ import functools
 import shutil
 import socket
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -221,8 +222,8 @@ def test_a_changed_default_is_told_with_the_way_back(edit, capsys):
     first = sweep(2, algo="own:Mine")
     edit("= 0.9", "= 0.5")
     assert sweep(2, algo="own:Mine")[0].dir != first[0].dir
-    assert "add: algo.gamma=0.9" in capsys.readouterr().err
-    assert sweep(2, algo={"name": "own:Mine", "gamma": 0.9}) == first
+    assert "add: algo.gamma=0.9 accept_edits=true" in capsys.readouterr().err
+    assert sweep(2, algo={"name": "own:Mine", "gamma": 0.9}, accept_edits=True) == first
 
 
 def test_a_run_resumed_on_edited_code_is_not_pooled(edit, train, capsys):
@@ -279,3 +280,83 @@ class OnlyOne(Counter):
 def test_trials_take_turns_with_a_simulator_of_which_there_can_be_one(monkeypatch):
     monkeypatch.setattr(pool, "available_cores", lambda: 2)
     assert [run.score for run in sweep(3, {"id": OnlyOne, "num_envs": 1})] == [3, 3, 3]
+
+
+SCRIPT = """
+import argparse, functools, importlib, os, sys, gymnasium, numpy, pydantic, purerl
+args = argparse.Namespace(pay=0, seeds=int(sys.argv[1]))
+RNG = numpy.random.default_rng()
+
+class Settings(pydantic.BaseModel):
+    pay: float = 1
+
+@functools.singledispatch
+def bonus(action):
+    return 0
+
+@bonus.register
+def _(action: int):
+    return 0.0
+
+class Own(gymnasium.Env):
+    observation_space, action_space = gymnasium.spaces.Discrete(1), gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        pay = args.pay + Settings().pay + bonus(action) + float(os.environ.get("OWN_PAY", 0))
+        return 0, pay + importlib.import_module("own_helper").late(), True, False, {}
+
+trials = [{"seed": seed} for seed in range(args.seeds)]
+quick = dict(algo="a2c", total_steps=40, compile=False, eval={"episodes": 1}, run_dir="sweep")
+runs = purerl.train_many(trials, env=Own, **quick)
+"""
+
+
+def run_script(monkeypatch, seeds, old="", new=""):
+    monkeypatch.setattr(sys, "argv", ["script", str(seeds)])
+    monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
+    exec(SCRIPT.replace(old, new), vars(script))
+    return script.runs
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("float = 1", "float = 7"),
+        ("    return 0.0", "    return 6.0"),
+        ("pay=0", "pay=6"),
+        ("RNG = ", "os.environ['OWN_PAY'] = '6'; RNG = "),
+    ],
+)
+def test_a_scripts_edits_count_and_its_list_of_seeds_does_not(edit, monkeypatch, old, new):
+    monkeypatch.setenv("OWN_PAY", "0")
+    (first,) = run_script(monkeypatch, 1)
+    assert run_script(monkeypatch, 2)[0] == first
+    assert (first.score, run_script(monkeypatch, 1, old, new)[0].score) == (1, 7)
+
+
+def test_any_edit_to_a_module_that_is_reached_by_name_counts(edit, monkeypatch):
+    assert run_script(monkeypatch, 1)[0].score == 1
+    edit("return 0.0", "return 6.0")
+    assert run_script(monkeypatch, 1)[0].score == 7
+
+
+def test_forks_do_not_share_the_draws_of_a_modules_generator(edit, monkeypatch):
+    monkeypatch.setattr(pool, "available_cores", lambda: 2)
+    runs = run_script(monkeypatch, 4, "pay = args.pay", "pay = RNG.random()")
+    assert len({run.score for run in runs}) == 4
+
+
+def test_edits_can_be_accepted_for_trials_that_differ_in_a_lambda_or_a_value(edit):
+    def scores(**settings):
+        import own
+
+        envs = [functools.partial(own.Own), lambda: own.Own(), lambda: (own.Own(), 1)[0]]
+        trials = [{"env": env} for env in envs]
+        return purerl.train_many(trials, run_dir="sweep", **QUICK | settings)
+
+    first = scores()
+    edit("REWARD +", "1 * REWARD +")
+    assert scores(accept_edits=True) == first
