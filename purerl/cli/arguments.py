@@ -20,33 +20,22 @@ def prepare(arguments: list[str]) -> tuple[Path, list[str]]:
         for option in re.findall(r"[\w.]+:[\w.]+", options) if group in ("algo", "rewards") else ():
             store_option(group, option)
 
-    files = [
-        each
-        for each in arguments
-        if each.lower().endswith((".yaml", ".yml")) and (Path(each).is_file() or "=" not in each)
-    ]
-    if files and _flag(arguments, "--config-name", "-cn") is None:
-        arguments.remove(files[0])
-        primary: Path | None = Path(files[0])
-        folder: str | None = _flag(arguments, "--config-dir", "-cd")
-    else:
-        folder, name = (
-            _flag(arguments, "--config-dir", "-cd"),
-            _flag(arguments, "--config-name", "-cn"),
-        )
-        primary = Path(folder or ".", name).with_suffix(".yaml") if name else None
+    folder, name = _flag(arguments, "--config-dir", "-cd"), _flag(arguments, "--config-name", "-cn")
+    primary = Path(folder or ".", name).with_suffix(".yaml") if name else None
+    if name is None and (file := next(filter(_is_config_file, arguments), None)):
+        arguments.remove(file)
+        primary = Path(file)
     own = {"own.yaml": cleaned(primary, is_primary=True)} if primary else {}
-    for path in (
-        (path for group in GROUPS for path in Path(folder, group).rglob("*.yaml")) if folder else ()
-    ):
-        own[str(path.relative_to(folder or ""))] = cleaned(path, is_primary=False)
+    if folder:
+        for path in (path for group in GROUPS for path in Path(folder, group).rglob("*.yaml")):
+            own[str(path.relative_to(folder))] = cleaned(path, is_primary=False)
     flags = [each for each in arguments if not _is_override(each)]
-    overrides = [each for each in arguments if _is_override(each)]
-    return overlay(own) if own else CONF, [
-        *flags,
-        *(["--config-name=own"] if primary else []),
-        *overrides,
-    ]
+    flags += ["--config-name=own"] if primary else []
+    return overlay(own) if own else CONF, [*flags, *filter(_is_override, arguments)]
+
+
+def _is_config_file(text: str) -> bool:
+    return text.lower().endswith((".yaml", ".yml")) and (Path(text).is_file() or "=" not in text)
 
 
 def _is_override(argument: str) -> bool:
@@ -56,14 +45,9 @@ def _is_override(argument: str) -> bool:
 def _quoted(argument: str) -> str:
     """Hydra's grammar refuses accents and brackets in a bare value, and folders have both."""
     key, _, value = argument.partition("=")
-    bare = (
-        key.lstrip("+") in ("run_dir", "init_from") and value[:1] not in "'\"" and value != "null"
-    )
-    if (
-        not bare
-        or "${" in value
-        or ("," in value and key == "init_from" and not Path(value).exists())
-    ):
+    is_path = key.lstrip("+") in ("run_dir", "init_from") and value != "null"
+    is_sweep = key == "init_from" and "," in value and not Path(value).exists()
+    if not is_path or is_sweep or value[:1] in "'\"" or "${" in value:
         return argument
     return f"{key}='" + value.replace("'", "\\'") + "'"
 

@@ -28,54 +28,37 @@ def explain(error: Exception, arguments: list[str]) -> str:
         )
     if missing := re.search(r"Could not find '(\w+)/(.*)'", text):
         group, option = missing.groups()
-        recipes = [
-            str(path.relative_to(CONF / group).with_suffix(""))
-            for path in (CONF / group).rglob("*.yaml")
-        ]
-        known = {"algo": [*ALGORITHMS], "rewards": [*SIGNALS], "self_play": ["default"]}.get(
-            group, recipes
-        )
-        return f"There is no {group}={option}. {suggestion(option, known)}"
+        files = (CONF / group).rglob("*.yaml")
+        recipes = [str(path.relative_to(CONF / group).with_suffix("")) for path in files]
+        stored = {"algo": [*ALGORITHMS], "rewards": [*SIGNALS], "self_play": ["default"]}
+        return f"There is no {group}={option}. {suggestion(option, stored.get(group, recipes))}"
     if unknown := re.search(r"Could not override '([^']*)'", text):
         return _explain_key(unknown[1], arguments)
-    return "\n".join(
-        line for line in text.splitlines()[:6] if line.strip() and "hydra.cc" not in line
-    )
+    lines = text.splitlines()[:6]
+    return "\n".join(line for line in lines if line.strip() and "hydra.cc" not in line)
 
 
 def _explain_key(key: str, arguments: list[str]) -> str:
     group, _, rest = key.partition(".")
-    stream = rest.partition(".")[0]
+    signal = rest.partition(".")[0]
     if key.startswith(("env.kwargs.", "self_play.teams.")) or key in ("rewards", "self_play"):
         return f"{key} is not there by default. Add it with a plus sign: +{key}=..."
     if group == "self_play" and not any(each.startswith("+self_play=") for each in arguments):
         return f"{key} needs +self_play=default."
-    if (
-        group == "rewards"
-        and stream in SIGNALS
-        and not any(re.match(rf"\+rewards=.*{stream}", a) for a in arguments)
-    ):
-        return f"{key} needs +rewards={stream}."
-    known: dict[str, Any] = base_defaults() | {
-        "self_play": defaults_of(SelfPlay),
-        "experiment": None,
-    }
+    is_signal = group == "rewards" and signal in SIGNALS
+    if is_signal and not any(re.match(rf"\+rewards=.*{signal}", each) for each in arguments):
+        return f"{key} needs +rewards={signal}."
+    known = base_defaults()
+    known |= {"self_play": defaults_of(SelfPlay), "experiment": None}
     known["rewards"] |= {name: defaults_of(kind) for name, kind in SIGNALS.items()}
     known["algo"] = {k: v for kind in ALGORITHMS.values() for k, v in defaults_of(kind).items()}
     keys = _dotted(known)
     if key in keys and group == "algo":
-        owners = [name for name, kind in ALGORITHMS.items() if rest in kind.model_fields]
-        return (
-            f"{key} is a setting of algo={' and algo='.join(owners)}, not of the chosen algorithm."
-        )
+        owners = [f"algo={name}" for name, kind in ALGORITHMS.items() if rest in kind.model_fields]
+        return f"{key} is a setting of {' and '.join(owners)}, not of the chosen algorithm."
     return f"There is no setting {key}. {suggestion(key, keys - {key})}"
 
 
 def _dotted(data: dict[str, Any]) -> set[str]:
-    inner = {
-        f"{key}.{rest}"
-        for key, value in data.items()
-        if isinstance(value, dict)
-        for rest in _dotted(value)
-    }
-    return inner | set(data)
+    groups = {key: value for key, value in data.items() if isinstance(value, dict)}
+    return {*data, *(f"{key}.{rest}" for key in groups for rest in _dotted(groups[key]))}

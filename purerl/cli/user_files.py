@@ -45,9 +45,8 @@ def overlay(own: dict[str, str]) -> Path:
 
     It lives in the cache folder, where a cluster's jobs can find it too.
     """
-    files = {
-        str(path.relative_to(CONF)): path.read_text("utf-8") for path in CONF.rglob("*.yaml")
-    } | own
+    files = {str(path.relative_to(CONF)): path.read_text("utf-8") for path in CONF.rglob("*.yaml")}
+    files |= own
     folder = cache_folder() / "configs" / digest(files)
     for name, text in files.items():
         if not (folder / name).is_file():

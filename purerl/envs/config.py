@@ -18,11 +18,8 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, np.generic) and value.dtype.kind in "biufU":
         value = value.item()
-    return (
-        value
-        if value is None or type(value) in (bool, int, float, str)
-        else f"<python {name_of(value)}>"
-    )
+    is_plain = value is None or type(value) in (bool, int, float, str)
+    return value if is_plain else f"<python {name_of(value)}>"
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:

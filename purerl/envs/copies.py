@@ -4,40 +4,30 @@ from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 
-from purerl.core.spec import Spec
 from purerl.envs.adapters import Adapter
 from purerl.envs.layers import is_wholly_stock
+from purerl.envs.local import LocalSource
 from purerl.envs.rewards import reward_wrappers
 from purerl.envs.saving import has_state_dict, load_layers, save_layers
-from purerl.envs.source import Outcomes, Source, TimeStep, copy_seeds, read_mask
+from purerl.envs.source import Arrays, copy_seeds, read_mask
 
 LONGEST_REPLAY = 100_000
 
 
-class Copies(Source):
+class Copies(LocalSource):
     """An open episode is saved through `state_dict` where an environment has one. For Gymnasium's
     own, it is saved as the generator's state at its reset and the actions since.
     """
 
-    def __init__(
-        self,
-        envs: Sequence[gymnasium.Env[Any, Any]],
-        spec: Spec,
-        timestep: TimeStep,
-        outcomes: Outcomes,
-        first: int = 0,
-        *,
-        seed: int = 0,
-        borrowed: bool = False,
-    ) -> None:
-        super().__init__(spec, timestep, outcomes)
-        self.envs, self.first, self.borrowed = list(envs), first, borrowed
+    def __init__(self, envs: Sequence[Any], arrays: Arrays, seed: int, first: int = 0) -> None:
+        """`first` is the number of the first copy, where other processes have those before it."""
         stock, tapped = all(map(is_wholly_stock, envs)), any(map(reward_wrappers, envs))
-        self._adapters = [Adapter(env) for env in envs] if tapped or not stock else []
-        self._played: Sequence[Any] = self._adapters or self.envs
-        self._prepare(self._own_seeds(seed)[0], stock=stock, tapped=tapped)
-        self._masked = spec.masked
+        adapters = [Adapter(env) for env in envs] if tapped or not stock else []
+        super().__init__(envs, adapters, arrays, copy_seeds(seed, first + 1)[first], stock)
+        self._first, self._played = first, self._adapters or self.envs
+        self._masked = self.spec.masked
         inner = self.envs[0].unwrapped
         self._has_state = has_state_dict(inner)
         self._replayable = type(inner).__module__.startswith("gymnasium.")
@@ -47,7 +37,7 @@ class Copies(Source):
         self._log_from = 0
 
     def reset(self, seed: int) -> None:
-        seeds = self._own_seeds(seed)
+        seeds = copy_seeds(seed, self._first + len(self.envs))[self._first :]
         self._activate(seeds[0])
         for slot, own in enumerate(seeds):
             self._begin(slot, own)
@@ -59,17 +49,15 @@ class Copies(Source):
         if self._replayable:
             self._remember(actions)
         timestep.start.fill(False)
-        if self._generators:
-            self._generators.activate()
+        self._activate()
         for slot, env in enumerate(self._played):
             observation, reward, terminated, truncated, info = env.step(actions[slot])
             index = t, slot
             write_next(index, observation)
             outcomes.reward[index] = reward
             if masked:
-                timestep.mask[slot] = outcomes.next_mask[index] = read_mask(
-                    self.spec, self.envs[slot], observation, info
-                )
+                mask = read_mask(self.spec, self.envs[slot], observation, info)
+                timestep.mask[slot] = outcomes.next_mask[index] = mask
             if terminated or truncated:
                 outcomes.terminated[index], outcomes.truncated[index] = terminated, truncated
                 self.note_ending(info)
@@ -95,20 +83,6 @@ class Copies(Source):
         # A list, so that no copy loses its statistics for another's sake.
         loaded = [load_layers(env, own) for env, own in zip(self.envs, state, strict=True)]
         return all(loaded)
-
-    def render(self) -> Any:
-        self._activate()
-        return self.envs[0].render()
-
-    def close(self) -> None:
-        self._activate()
-        for adapter in self._adapters:
-            adapter.release()
-        for env in () if self.borrowed else self.envs:
-            env.close()
-
-    def _own_seeds(self, seed: int) -> list[int]:
-        return copy_seeds(seed, self.first + len(self.envs))[self.first :]
 
     def _begin(self, slot: int, seed: int | None) -> None:
         env = self.envs[slot]
@@ -148,8 +122,15 @@ class Copies(Source):
         self._origins = [own["origin"] for own in state]
         self._first_ticks = [longest - len(own["actions"]) for own in state]
         return all(
-            self.shows(slot, _replay(self.envs[slot], own["origin"], own["actions"]))
+            self._shows(slot, _replay(self.envs[slot], own["origin"], own["actions"]))
             for slot, own in enumerate(state)
+        )
+
+    def _shows(self, slot: int, observation: Any) -> bool:
+        """Whether the timestep holds exactly this observation."""
+        return all(
+            np.array_equal(np.asarray(field.pick(observation), array.dtype), array[slot])
+            for field, array in zip(self.spec.fields, self.timestep.observation, strict=True)
         )
 
 

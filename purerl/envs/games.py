@@ -106,9 +106,8 @@ class TurnBasedGame(Game):
             if not (terminated or truncated):
                 turn.to_move[self.env.agent_selection] = sight
                 break
-            turn.finished[self.env.agent_selection] = sight._replace(
-                observation=copy.deepcopy(observation)
-            )
+            kept = copy.deepcopy(observation)
+            turn.finished[self.env.agent_selection] = sight._replace(observation=kept)
             self.env.step(None)
         return turn
 
@@ -136,19 +135,13 @@ def two_teams(
     """A game's sides: as given, or its two agents, or by name, as in `red_0` and `blue_0`."""
     teams: dict[str, list[Any]] = {}
     if given:
-        teams = {
-            name: [agent for agent in agents if str(agent) in team] for name, team in given.items()
-        }
+        teams = {name: [a for a in agents if str(a) in team] for name, team in given.items()}
     else:
         for agent in agents:
             name = str(agent) if len(agents) == 2 else re.sub(r"_?\d+$", "", str(agent))
             teams.setdefault(name, []).append(agent)
-    seated = [agent for team in teams.values() for agent in team]
-    if (
-        len(teams) != 2
-        or not all(teams.values())
-        or sorted(map(str, seated)) != sorted(map(str, agents))
-    ):
+    seated = sorted(str(agent) for team in teams.values() for agent in team)
+    if len(teams) != 2 or not all(teams.values()) or seated != sorted(map(str, agents)):
         raise PurerlError(
             f"Self-play needs each of the agents {', '.join(map(str, agents))} in one of two "
             "teams. Name them, as in '+self_play.teams={red:[a,b],blue:[c,d]}'."

@@ -59,9 +59,8 @@ def _remembers(wrapper: Any) -> bool:
     try:
         with warnings.catch_warnings(action="ignore"):
             first, again, other = (_last_observation(wrapper, seed) for seed in (1, 1, 2))
-            return bool(
-                np.array_equal(first, again) and not np.allclose(first, other, 1e-4, 1e-6, True)
-            )
+            differs = not np.allclose(first, other, rtol=1e-4, atol=1e-6, equal_nan=True)
+            return differs and np.array_equal(first, again)
     except Exception:  # It needs more of an environment than the stub has, so there is no verdict.
         return False
 
@@ -69,10 +68,8 @@ def _remembers(wrapper: Any) -> bool:
 def _last_observation(wrapper: Any, seed: int) -> Any:
     stub = _Stub(wrapper.env)
     clone = _clone(wrapper, stub)
-    shown, action = (
-        copy.deepcopy(wrapper.env.observation_space),
-        copy.deepcopy(wrapper.action_space),
-    )
+    shown = copy.deepcopy(wrapper.env.observation_space)
+    action = copy.deepcopy(wrapper.action_space)
     action.seed(0)
 
     def episode(seed: int, steps: int) -> Iterator[Any]:

@@ -60,8 +60,8 @@ def in_copies(env: Any, function: Callable[..., T], *arguments: Any) -> list[T]:
 
 
 def _call_on_own_copy(function: Callable[..., T], *arguments: Any) -> T:
-    # `call` passes no reference to the copy, which only the worker's loop holds. Starting the
-    # workers again around other copies would lose what the user has set on these.
+    # `call` passes no reference to the copy, which only the worker's loop holds. The public ways,
+    # `env_fns` and `worker`, start new copies, and would lose what the user has set on these.
     held = sys._getframe(1).f_locals.values()
     return function(next(each for each in held if isinstance(each, gymnasium.Env)), *arguments)
 

@@ -168,14 +168,11 @@ def _with_declared_tuples(build: Any, arguments: dict[str, Any]) -> dict[str, An
 
 
 def _make_registered(name: str, arguments: dict[str, Any]) -> Any:
-    if (
-        name not in gymnasium.registry
-        and "/" in name
-        and (game := _make_game(name, arguments)) is not None
-    ):
-        return game
     if name not in gymnasium.registry:
-        raise _unknown(name, gymnasium.registry)
+        namespace, slash, _ = name.partition("/")
+        if slash and not any(known.startswith(f"{namespace}/") for known in gymnasium.registry):
+            return _make_game(name, arguments)
+        raise _unknown(name)
     try:
         return gymnasium.make(name, **{"disable_env_checker": True, **arguments})
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
@@ -195,8 +192,6 @@ def _make_registered(name: str, arguments: dict[str, Any]) -> Any:
 
 def _make_game(name: str, arguments: dict[str, Any]) -> Any:
     """A PettingZoo game: with simultaneous moves where it has them, else turn by turn."""
-    if any(known.startswith(name.partition("/")[0] + "/") for known in gymnasium.registry):
-        return None
     pettingzoo = import_extra("pettingzoo", "pettingzoo")
     registries = {"parallel": pettingzoo.parallel_registry, "aec": pettingzoo.aec_registry}
     for kind, registry in registries.items():
@@ -210,12 +205,11 @@ def _make_game(name: str, arguments: dict[str, Any]) -> Any:
                     f"{name} needs the package {missing.name}, which is missing. Run: "
                     f"pip install 'pettingzoo[{name.partition('/')[0]}]'"
                 ) from None
-    raise _unknown(
-        name, {*gymnasium.registry, *pettingzoo.aec_registry, *pettingzoo.parallel_registry}
-    )
+    raise _unknown(name, *pettingzoo.aec_registry, *pettingzoo.parallel_registry)
 
 
-def _unknown(name: str, known: Any) -> PurerlError:
+def _unknown(name: str, *games: str) -> PurerlError:
+    known = {*gymnasium.registry, *games}
     return PurerlError(
         f"There is no environment {name}. {suggestion(name, known)} If a module registers it, "
         f"use env.id=that_module:{name}"

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from purerl.core.spec import Spec
-from purerl.envs.games import Game, Sight, Turn
+from purerl.envs.games import Game, Sight, Turn, as_game
+from purerl.envs.local import LocalSource, writer
 from purerl.envs.saving import load_layers, save_layers
-from purerl.envs.source import Outcomes, Source, TimeStep, copy_seeds, read_mask, writer
+from purerl.envs.source import Arrays, TimeStep, copy_seeds, read_mask
 
 
 class Seating(NamedTuple):
@@ -23,8 +24,11 @@ class Seating(NamedTuple):
     theirs: Sequence[Any]
 
 
+Seatings = tuple[Seating, ...]
+
+
 class Rival(NamedTuple):
-    """The other side: its own timestep, and a call that fills in that timestep's actions."""
+    """The other side: its timestep, and a call that fills in the actions there."""
 
     spec: Spec
     timestep: TimeStep
@@ -68,41 +72,29 @@ class Match:
         return sum(self.returns.get(agent, 0.0) for agent in agents) / max(1, len(agents))
 
 
-class Matches(Source):
+class Matches(LocalSource):
     def __init__(
-        self,
-        games: Sequence[Game],
-        seatings: Sequence[Seating],
-        rival: Rival | None,
-        spec: Spec,
-        timestep: TimeStep,
-        outcomes: Outcomes,
-        *,
-        seed: int,
-        borrowed: bool,
+        self, envs: list[Any], arrays: Arrays, seed: int, seatings: Seatings, rival: Rival | None
     ) -> None:
-        super().__init__(spec, timestep, outcomes)
+        games = [as_game(env) for env in envs]
+        super().__init__(envs, games, arrays, seed, all(game.is_stock for game in games))
         self.matches, self.seatings, self.rival = [Match(game) for game in games], seatings, rival
         self._results: list[Result] = []
         self._write_theirs = rival and writer(rival.spec, rival.timestep.observation)
         self._row: int | None = None
-        self.borrowed = borrowed
-        self._prepare(
-            seed, stock=all(game.is_stock for game in games), tapped=any(g.tap for g in games)
-        )
 
     def reset(self, seed: int) -> None:
         self._activate(seed)
         self._row, self._results = None, []
         for copy, own in enumerate(copy_seeds(seed, len(self.matches))):
             self._begin(copy, own, played=seed % 2)
-        self._play(range(len(self.matches)), None)
+        self._play(None)
 
     def step(self, t: int) -> None:
         self._activate()
         self._row = t
         self.outcomes.valid[t] = False
-        self._play(range(len(self.matches)), self.spec.split_actions(self.timestep.action))
+        self._play(self.spec.split_actions(self.timestep.action))
 
     def take_results(self) -> list[Result]:
         results, self._results = self._results, []
@@ -134,22 +126,10 @@ class Matches(Source):
             for a, b in zip(shown, self.timestep.observation, strict=True)
         )
 
-    def render(self) -> Any:
-        self._activate()
-        return self.matches[0].game.env.render()
-
-    def close(self) -> None:
-        self._activate()
-        for match in self.matches:
-            match.game.release()
-            if not self.borrowed:
-                match.game.env.close()
-
-    def _play(self, copies: Sequence[int], ours: list[Any] | None) -> None:
+    def _play(self, ours: list[Any] | None) -> None:
         """Make our moves, and then the opponents' until every copy waits for one of ours."""
-        while copies := [
-            copy for copy in copies if ours is not None or not self._waits_for_us(copy)
-        ]:
+        copies: Sequence[int] = range(len(self.matches))
+        while copies := [c for c in copies if ours is not None or not self._waits_for_us(c)]:
             theirs = self._ask_rival(copies)
             for copy in copies:
                 match = self.matches[copy]
@@ -176,10 +156,7 @@ class Matches(Source):
             match = self.matches[copy]
             for slot, agent in enumerate(match.seating.theirs, copy * len(match.seating.theirs)):
                 if sight := match.to_move.get(agent):
-                    self._write_theirs(slot, sight.observation)
-                    timestep.start[slot], timestep.acting[slot] = agent not in match.moved, True
-                    if spec.masked:
-                        timestep.mask[slot] = read_mask(spec, None, sight.observation, sight.info)
+                    _show(spec, timestep, self._write_theirs, slot, sight, agent not in match.moved)
         if not timestep.acting.any():
             return None
         act()
@@ -218,16 +195,13 @@ class Matches(Source):
             if sight is None:
                 continue
             if agent in match.moved:
-                self._complete(
-                    slot, sight, match.owed.pop(agent, 0.0), match.task_owed.pop(agent, 0.0)
-                )
+                owed = match.owed.pop(agent, 0.0), match.task_owed.pop(agent, 0.0)
+                self._complete(slot, sight, *owed)
             if agent in turn.finished:
                 match.moved.discard(agent)
-                continue
-            self.write_observation(slot, sight.observation)
-            timestep.start[slot] = agent not in match.moved
-            if self.spec.masked:
-                timestep.mask[slot] = read_mask(self.spec, None, sight.observation, sight.info)
+            else:
+                is_first = agent not in match.moved
+                _show(self.spec, timestep, self.write_observation, slot, sight, is_first)
 
     def _complete(self, slot: int, sight: Sight, reward: float, task_reward: float) -> None:
         if self._row is None:
@@ -238,15 +212,21 @@ class Matches(Source):
         if self.task_reward is not None:
             self.task_reward[index] = task_reward
         if sight.observation is None:  # The last that it saw is nearer than what the row held.
-            for after, now in zip(
-                outcomes.next_observation, self.timestep.observation, strict=True
-            ):
+            pairs = zip(outcomes.next_observation, self.timestep.observation, strict=True)
+            for after, now in pairs:
                 after[index] = now[slot]
         else:
             self.write_next_observation(index, sight.observation)
             if self.spec.masked:
-                outcomes.next_mask[index] = read_mask(
-                    self.spec, None, sight.observation, sight.info
-                )
+                mask = read_mask(self.spec, None, sight.observation, sight.info)
+                outcomes.next_mask[index] = mask
         if sight.terminated or sight.truncated:
             self.note_ending(sight.info)
+
+
+def _show(spec: Spec, timestep: TimeStep, write: Any, slot: int, sight: Sight, start: bool) -> None:
+    """Give a slot its turn."""
+    write(slot, sight.observation)
+    timestep.start[slot], timestep.acting[slot] = start, True
+    if spec.masked:
+        timestep.mask[slot] = read_mask(spec, None, sight.observation, sight.info)

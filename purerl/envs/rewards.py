@@ -69,11 +69,8 @@ class VectorTap(Tap):
 
     def _read(self, action: Any, result: Any) -> Any:
         info = result[-1] if self._wrapper is None else {}
-        reported = [
-            each.pop(TASK_REWARD)
-            for each in (info, info.get("final_info", {}))
-            if TASK_REWARD in each
-        ]
+        infos = info, info.get("final_info", {})
+        reported = [each.pop(TASK_REWARD) for each in infos if TASK_REWARD in each]
         return np.array(sum(reported) if reported else result[1], np.float64).ravel()
 
 

@@ -104,9 +104,8 @@ def _fingerprint(env: Any) -> str:
         if not (has_state_dict(each) or type(each) is TimeLimit)
         and not (is_stock(type(each)) and type(each).__name__.startswith(ONLOOKERS))
     ]
-    pieces = _pieces(
-        [held, getattr(bare, "_np_random", None)], {id(each): each for each in stack}, 0
-    )
+    seen = {id(each): each for each in stack}
+    pieces = _pieces([held, getattr(bare, "_np_random", None)], seen, 0)
     return hashlib.sha256(b"|".join(pieces)).hexdigest()
 
 
@@ -140,8 +139,7 @@ def _contents(value: Any) -> list[Any]:
         return [inspect.getgeneratorlocals(value)]
     with contextlib.suppress(Exception):  # What cannot be pickled, such as a lock, shows nothing.
         if hasattr(value, "__array__"):
-            return [
-                np.asarray(value.detach().cpu() if hasattr(value, "detach") else value).tolist()
-            ]
+            on_host = value.detach().cpu() if hasattr(value, "detach") else value
+            return [np.asarray(on_host).tolist()]
         return list(value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)[1:3])
     return [getattr(value, "__dict__", None)]

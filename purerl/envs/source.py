@@ -6,14 +6,12 @@ observations to act on next. A slot whose transition did not complete at a tick 
 """
 
 import abc
-import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from purerl.core.errors import PurerlError
-from purerl.core.generators import GlobalGenerators
 from purerl.core.spaces import Array
 from purerl.core.spec import MASK_KEY, Spec
 
@@ -67,16 +65,24 @@ class Outcomes(NamedTuple):
         self.valid.fill(True)
 
 
+Arrays = tuple[Spec, TimeStep, Outcomes]
+"""What a source writes to, with the spec that gives its shapes."""
+
+
 class Source(abc.ABC):
+    """Environments that write experience into arrays which the trainer owns.
+
+    The trainer calls `reset` once. For each row `t` of a rollout it then fills `timestep.action`
+    and calls `step`. The arrays are written in place and never replaced, as compiled code holds
+    them. A source restarts its own episodes, and closes whatever it has opened.
+    """
+
     def __init__(self, spec: Spec, timestep: TimeStep, outcomes: Outcomes) -> None:
         self.spec, self.timestep, self.outcomes = spec, timestep, outcomes
-        self.write_observation = writer(spec, timestep.observation)
-        self.write_next_observation = writer(spec, outcomes.next_observation)
         self.final_infos: list[dict[str, float]] = []
         """The numbers in `info` at each episode's end, for the trainer to take."""
         self.task_reward: Array | None = None
         """Like `outcomes.reward`, from beneath the wrappers. `None` if none can change it."""
-        self._generators: GlobalGenerators | None = None
 
     @property
     def score(self) -> Any:
@@ -88,7 +94,11 @@ class Source(abc.ABC):
         """Begin an episode in every slot."""
 
     @abc.abstractmethod
-    def step(self, t: int) -> None: ...
+    def step(self, t: int) -> None:
+        """Take the acting slots' actions, and write row `t` of `outcomes` and the next `timestep`.
+
+        Where an episode ends, the row gets its last observation and the timestep the next's first.
+        """
 
     @abc.abstractmethod
     def state_dict(self) -> Any:
@@ -106,37 +116,11 @@ class Source(abc.ABC):
     def close(self) -> None: ...
 
     def save_generators(self) -> Any:
-        return self._generators and self._generators.state_dict()
+        """The state of the global random generators, if its environments have their own."""
+        return None
 
     def load_generators(self, state: Any) -> None:
-        if self._generators and isinstance(state, dict):
-            self._generators.load_state_dict(state)
-
-    def _prepare(self, seed: int, *, stock: bool, tapped: bool) -> None:
-        """Only a user's code draws from the global generators, so only that pays for its own."""
-        self.task_reward = np.zeros_like(self.outcomes.reward) if tapped else None
-        self._generators = None if stock else GlobalGenerators()
-        self._activate(seed)
-
-    def _activate(self, seed: int | None = None) -> None:
-        """Call this before the environments run."""
-        if self._generators and seed is None:
-            self._generators.activate()
-        elif self._generators and seed is not None:
-            self._generators.seed(seed)
-
-    def note_ending(self, info: Mapping[str, Any]) -> None:
-        if found := {
-            str(k): float(v) for k, v in info.items() if isinstance(v, numbers.Real | np.bool_)
-        }:
-            self.final_infos.append(found)
-
-    def shows(self, slot: int, observation: Any) -> bool:
-        """Whether the timestep holds exactly this observation."""
-        pairs = zip(self.spec.fields, self.timestep.observation, strict=True)
-        return all(
-            np.array_equal(np.asarray(f.pick(observation), a.dtype), a[slot]) for f, a in pairs
-        )
+        return None
 
 
 def read_mask(spec: Spec, env: Any, observation: Any, info: Mapping[str, Any]) -> Array:
@@ -167,15 +151,3 @@ def require_legal_actions(spec: Spec, mask: Array, acting: Array, env_steps: int
             "forbids every choice of a branch. Allow at least one, with 1 or true, until the "
             "episode ends."
         )
-
-
-def writer(spec: Spec, arrays: tuple[Array, ...]) -> Callable[[Any, Any], None]:
-    """A function that copies an observation into `arrays` at an index."""
-    if not spec.fields[0].path:
-        return arrays[0].__setitem__
-
-    def write(index: Any, observation: Any) -> None:
-        for field, array in zip(spec.fields, arrays, strict=True):
-            array[index] = field.pick(observation)
-
-    return write

@@ -13,9 +13,9 @@ from purerl.core.names import name_of
 from purerl.envs.classic import TWINS
 from purerl.envs.config import Env
 from purerl.envs.copies import Copies
-from purerl.envs.games import as_game
 from purerl.envs.history import wrapper_with_history
 from purerl.envs.layers import is_game, is_wholly_stock, layers, time_limit
+from purerl.envs.local import LocalSource
 from purerl.envs.making import DREW, is_instance, is_registered, make
 from purerl.envs.matches import Matches, Rival
 from purerl.envs.source import Outcomes, Source, TimeStep, copy_seeds
@@ -95,11 +95,8 @@ class Task:
             name: [team.spec.fingerprint(), self.copies * team.seats]
             for name, team in self.teams.items()
         }
-        return [
-            teams,
-            self.tensor_env
-            and [name_of(type(self.tensor_env)), self.config.model_dump()["kwargs"]],
-        ]
+        kwargs = self.config.model_dump()["kwargs"]
+        return [teams, self.tensor_env and [name_of(type(self.tensor_env)), kwargs]]
 
     def open(
         self,
@@ -125,21 +122,23 @@ class Task:
         def build(copy: int) -> Any:
             return make(config, seeds[copy], **extra)
 
-        common: dict[str, Any] = {"seed": run_seed, "borrowed": self.borrowed}
-        if self.kind == "vector":
-            return Vector(build(0), own.spec, timestep, outcomes, **common)
-        if self.config.workers and len(copies) > 1:
-            return Workers(build, self.config.workers, own.spec, timestep, outcomes, run_seed)
-        envs = [build(copy) for copy in copies]
+        arrays = own.spec, timestep, outcomes
+        if config.workers and len(copies) > 1:
+            return Workers(build, arrays, run_seed, config.workers)
+        envs = [build(copy) for copy in ([0] if self.kind == "vector" else copies)]
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise PurerlError(
                 f"{name_of(self.config.id)} returns the same environment each time. Make a new "
                 "one in it, or set env.num_envs=1."
             )
         if self.kind == "game":
-            games = [as_game(env) for env in envs]
-            return Matches(games, own.seatings, rival, own.spec, timestep, outcomes, **common)
-        return Copies(envs, own.spec, timestep, outcomes, **common)
+            source: LocalSource = Matches(envs, arrays, run_seed, own.seatings, rival)
+        elif self.kind == "vector":
+            source = Vector(envs[0], arrays, run_seed)
+        else:
+            source = Copies(envs, arrays, run_seed)
+        source.borrowed = self.borrowed
+        return source
 
     def _close(self, env: Any) -> None:
         if not self.borrowed and hasattr(env, "close"):
@@ -161,9 +160,8 @@ class Task:
             return None
         if isinstance(env, AsGymnasium):
             return env.tensor_env
-        plain = isinstance(config.id, str) and not (
-            config.kwargs or config.wrappers or config.workers
-        )
+        changed = config.kwargs or config.wrappers or config.workers
+        plain = isinstance(config.id, str) and not changed
         # Someone may have registered a task of their own under the same id.
         if plain and config.id in TWINS and type(env.unwrapped).__module__.startswith("gymnasium."):
             twin = TWINS[config.id]()

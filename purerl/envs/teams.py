@@ -18,7 +18,7 @@ from purerl.envs.config import Env
 from purerl.envs.games import as_game, two_teams
 from purerl.envs.layers import is_game
 from purerl.envs.making import is_sb3_vector
-from purerl.envs.matches import Seating
+from purerl.envs.matches import Seating, Seatings
 from purerl.envs.source import read_mask
 from purerl.envs.tensor import AsGymnasium
 from purerl.envs.vector import masks_in, method_masks
@@ -31,7 +31,7 @@ class Team(NamedTuple):
     """The agents that one policy learns to play."""
 
     spec: Spec
-    seatings: tuple[Seating, ...] = ()
+    seatings: Seatings = ()
     rival: str | None = None
     """In self-play, the team whose snapshots it meets: itself, if the game is symmetric."""
 

@@ -8,33 +8,24 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from purerl.core.errors import PurerlError
 from purerl.core.spaces import Array, nest
-from purerl.core.spec import MASK_KEY, Spec
+from purerl.core.spec import MASK_KEY
 from purerl.envs.adapters import VectorAdapter
 from purerl.envs.autoreset import FINAL_KEYS, NOT_NEXT_STEP, SAME_STEP_NEEDS, declared_mode
 from purerl.envs.fit import FitCheck
 from purerl.envs.layers import layers
+from purerl.envs.local import LocalSource
 from purerl.envs.saving import has_state_dict, load_layers, save_layers
-from purerl.envs.source import Outcomes, Source, TimeStep, copy_seeds, read_mask
+from purerl.envs.source import Arrays, copy_seeds, read_mask
 
 
-class Vector(Source):
-    def __init__(
-        self,
-        env: VectorEnv,
-        spec: Spec,
-        timestep: TimeStep,
-        outcomes: Outcomes,
-        *,
-        seed: int,
-        borrowed: bool,
-    ) -> None:
-        super().__init__(spec, timestep, outcomes)
-        self.env, self.borrowed, self._adapter = env, borrowed, VectorAdapter(env)
+class Vector(LocalSource):
+    def __init__(self, env: VectorEnv, arrays: Arrays, seed: int) -> None:
+        self.env, self._adapter = env, VectorAdapter(env)
+        super().__init__([env], [self._adapter], arrays, seed, self._adapter.is_stock)
         self.mode = declared_mode(env)
         """With none declared, it is taken to be the next-step mode for as long as it behaves so."""
         self._resetting = np.zeros(env.num_envs, bool)
-        self._final_fit = FitCheck(spec.observation_space)
-        self._prepare(seed, stock=self._adapter.is_stock, tapped=self._adapter.tap is not None)
+        self._final_fit = FitCheck(self.spec.observation_space)
 
     def reset(self, seed: int) -> None:
         self._activate(seed)
@@ -45,21 +36,14 @@ class Vector(Source):
 
     def step(self, t: int) -> None:
         timestep, outcomes = self.timestep, self.outcomes
-        parts = (
-            array.astype(part.space.dtype)
-            for part, array in zip(self.spec.parts, timestep.action, strict=True)
-        )
+        parts = zip(self.spec.parts, timestep.action, strict=True)
+        actions = nest(self.spec.action_space, (a.astype(part.space.dtype) for part, a in parts))
         self._activate()
-        observation, reward, terminated, truncated, info = self._adapter.step(
-            nest(self.spec.action_space, parts)
-        )
+        observation, reward, terminated, truncated, info = self._adapter.step(actions)
         self._show(slice(None), observation, info)
         self.write_next_observation(t, observation)
-        outcomes.reward[t], outcomes.terminated[t], outcomes.truncated[t] = (
-            reward,
-            terminated,
-            truncated,
-        )
+        outcomes.reward[t] = reward
+        outcomes.terminated[t], outcomes.truncated[t] = terminated, truncated
         if self.task_reward is not None:
             self.task_reward[t] = self._adapter.task_reward
         if self.spec.masked:
@@ -99,15 +83,8 @@ class Vector(Source):
         return load_layers(self.env, state)
 
     def render(self) -> Any:
-        self._activate()
-        frames = self.env.render()
-        return frames and frames[0]
-
-    def close(self) -> None:
-        self._activate()
-        self._adapter.release()
-        if not self.borrowed:
-            self.env.close()
+        frames = super().render()
+        return None if frames is None or not len(frames) else frames[0]
 
     def _show(self, slots: slice | Array, observation: Any, info: Mapping[str, Any]) -> None:
         for field, array in zip(self.spec.fields, self.timestep.observation, strict=True):
@@ -126,9 +103,8 @@ class Vector(Source):
         if isinstance(rows, tuple) and self.spec.mask_source == "observation":
             rows = np.hstack(rows)
         everything = np.ones(self.spec.choices, bool)
-        return np.stack(
-            [everything if row is None else self.spec.flatten_mask(row) for row in rows]
-        )
+        masks = [everything if row is None else self.spec.flatten_mask(row) for row in rows]
+        return np.stack(masks)
 
     def _finish(self, t: int, slot: int, info: Mapping[str, Any]) -> None:
         own = _info_of(info, slot)
@@ -143,12 +119,10 @@ class Vector(Source):
                 self._final_fit.require(final)
             self.write_next_observation((t, slot), final)
             if self.spec.masked:
-                known = (
-                    self.spec.mask_source != "method"
-                )  # The method already speaks of the next episode.
-                self.outcomes.next_mask[t, slot] = (
-                    read_mask(self.spec, None, final, own) if known else True
-                )
+                # The method already speaks of the next episode.
+                is_late = self.spec.mask_source == "method"
+                mask = True if is_late else read_mask(self.spec, None, final, own)
+                self.outcomes.next_mask[t, slot] = mask
         self.note_ending(own)
 
 
@@ -157,10 +131,9 @@ def method_masks(env: Any) -> Any:
     for layer in layers(env):
         if (masks := getattr(layer, "action_masks", None)) is not None:
             return masks() if callable(masks) else masks
-    if hasattr(env.unwrapped, "call") and all(
-        env.unwrapped.call("has_wrapper_attr", "action_masks")
-    ):
-        return env.unwrapped.call("action_masks")
+    bare = env.unwrapped
+    if hasattr(bare, "call") and all(bare.call("has_wrapper_attr", "action_masks")):
+        return bare.call("action_masks")
     return None
 
 

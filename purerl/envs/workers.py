@@ -13,7 +13,7 @@ import optree
 from purerl.core.errors import PurerlError
 from purerl.core.spec import Spec
 from purerl.envs.copies import Copies
-from purerl.envs.source import Outcomes, Source, TimeStep
+from purerl.envs.source import Arrays, Outcomes, Source, TimeStep
 from purerl.system.processes import Child, SharedMemory, start
 
 CLOSING_SECONDS = 5
@@ -26,24 +26,18 @@ class WorkerError(RuntimeError):
 class Workers(Source):
     """Workers are fresh interpreters that import no torch, and end when their pipe closes."""
 
-    def __init__(
-        self,
-        make: Callable[[int], Any],
-        workers: int,
-        spec: Spec,
-        timestep: TimeStep,
-        outcomes: Outcomes,
-        seed: int,
-    ) -> None:
+    def __init__(self, make: Callable[[int], Any], arrays: Arrays, seed: int, workers: int) -> None:
         """`make` takes the number of a copy."""
-        super().__init__(spec, timestep, outcomes)
+        super().__init__(*arrays)
+        spec, timestep, outcomes = arrays
         slots = len(timestep.start)
         memory, (self._shared_timestep, self._shared_row, self._shared_score) = _share(spec, slots)
         self._children: list[Child] = []
         for copies in np.array_split(np.arange(slots), min(workers, slots)):
             job = memory, make, seed, spec, slots, slice(int(copies[0]), int(copies[-1]) + 1)
             self._children.append(start(_work, *job, fresh=True, linger=CLOSING_SECONDS))
-        self._prepare(seed, stock=True, tapped=any(self._answers()))
+        if any(self._answers()):  # Whether a wrapper may change the reward.
+            self.task_reward = np.zeros_like(outcomes.reward)
         self._timestep_pairs = _pairs(timestep, self._shared_timestep)
         self._outcome_pairs = _pairs(outcomes, self._shared_row)
 
@@ -138,9 +132,8 @@ def _serve(
     own_timestep: Any = optree.tree_map(lambda array: array[own], timestep)
     own_row: Any = optree.tree_map(lambda array: array[:, own], row)
     envs = [make(copy) for copy in range(own.start, own.stop)]
-    with contextlib.closing(
-        Copies(envs, spec, own_timestep, own_row, own.start, seed=seed)
-    ) as copies:
+    arrays = spec, own_timestep, own_row
+    with contextlib.closing(Copies(envs, arrays, seed, own.start)) as copies:
         pipe.send((copies.task_reward is not None, []))
         while (request := pipe.recv()) is not None:
             result = getattr(copies, request[0])(*request[1])

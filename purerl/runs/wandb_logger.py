@@ -10,13 +10,14 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
-from purerl.runs.wandb_worker import Message, messages, one_line, start_server
+from purerl.runs.wandb_worker import Message, messages, one_line, serve
+from purerl.system.processes import start
 
 START_SECONDS = 15.0
 """How long W&B's server has to open a run before it is recorded offline."""
@@ -32,19 +33,8 @@ class WandbLogger:
     `notify` is called from another thread. The same `run_id` again continues the run.
     """
 
-    def __init__(
-        self,
-        *,
-        mode: Literal["offline", "online"],
-        project: str,
-        entity: str | None,
-        group: str | None,
-        tags: Sequence[str],
-        run_id: str,
-        folder: Path,
-        config: dict[str, Any],
-        notify: Callable[[str], None],
-    ) -> None:
+    def __init__(self, *, folder: Path, notify: Callable[[str], None], **options: Any) -> None:
+        """`options` are `run_id`, `config`, and the experiment's `wandb` settings."""
         self._notify = notify
         self._done = threading.Event()
         self._deadline: float | None = None
@@ -54,19 +44,7 @@ class WandbLogger:
             self._worker, self._key = _Worker.join(self._receive, folder)
         except OSError as error:
             notify(f"W&B could not start ({one_line(error)}). Local files are complete.")
-        self._send(
-            open={
-                "mode": mode,
-                "project": project,
-                "entity": entity,
-                "group": group,
-                "tags": list(tags),
-                "id": run_id,
-                "name": folder.name,
-                "dir": folder,
-                "config": config,
-            }
-        )
+        self._send(open=options | {"folder": folder})
 
     def log(self, row: dict[str, Any]) -> None:
         """Add a row. Its `env_steps` is the x axis of its other values."""
@@ -74,7 +52,7 @@ class WandbLogger:
 
     def finish(self, summary: dict[str, Any], policy_file: Path | None, failed: bool) -> None:
         """Begin to close the run, with the policy as a model artifact. Later calls do nothing."""
-        policy_file = policy_file and policy_file.absolute()
+        policy_file = policy_file and Path(policy_file).absolute()
         self._send(finish={"summary": summary, "policy_file": policy_file, "failed": failed})
         self._deadline = self._deadline or time.monotonic() + FLUSH_SECONDS
 
@@ -104,9 +82,7 @@ class WandbLogger:
             self._worker.outbox.put({"key": self._key, **plain})
 
     def _receive(self, reply: Message) -> None:
-        if self._done.is_set():
-            return
-        if "note" in reply:
+        if "note" in reply and not self._done.is_set():
             self._notify(reply["note"])
         if "done" in reply:
             self._done.set()
@@ -139,7 +115,9 @@ class _Worker:
         cls._shared, cls._lock = None, threading.Lock()
 
     def __init__(self, folder: Path) -> None:
-        self._child = start_server(folder, START_SECONDS, FLUSH_SECONDS)
+        # It has no terminal to prompt on. If the trainer dies, it still flushes the open runs.
+        arguments = folder, START_SECONDS, WandbLogger
+        self._child = start(serve, *arguments, detached=True, linger=FLUSH_SECONDS)
         self._keys = itertools.count()
         self._receivers: dict[int, Callable[[Message], None]] = {}
         self.outbox: SimpleQueue[Message | None] = SimpleQueue()

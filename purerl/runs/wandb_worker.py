@@ -15,8 +15,6 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from purerl.system.processes import Child, start
-
 Message = dict[str, Any]
 
 # W&B's own checks of the machine would describe this process, not the training, and cost CPU.
@@ -31,18 +29,27 @@ SETTINGS = {
     # If this process is killed during an outage, the rows are on disk for `wandb sync`.
     "x_transaction_log_flush_interval": 1,
 }
+_import_lock, _reply_lock = threading.Lock(), threading.Lock()
 
 
-def start_server(folder: Path, start_seconds: float, flush_seconds: float) -> Child:
-    """With no terminal to prompt on. If the trainer dies, it still flushes the open runs."""
-    return start(_serve, folder, start_seconds, flush_seconds, detached=True, linger=flush_seconds)
+def serve(pipe: Connection, folder: Path, start_seconds: float, logger: Callable[..., Any]) -> None:
+    """Give each run a thread, so that one that hangs holds up no other.
 
-
-def _serve(pipe: Connection, folder: Path, start_seconds: float, flush_seconds: float) -> None:
+    `logger` opens a run in yet another process, as the trainer did in this one.
+    """
     os.environ.setdefault("WANDB_CACHE_DIR", str(folder / "wandb/cache"))
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     os.environ.pop("WANDB_SERVICE", None)  # The service of the parent's own W&B runs.
-    Server(pipe, start_seconds, lambda: start_server(folder, start_seconds, flush_seconds)).serve()
+    runs: dict[int, RunThread] = {}
+    for request in messages(pipe):
+        if "open" in request:
+            runs[request["key"]] = RunThread(pipe, request, start_seconds, logger)
+        else:
+            runs[request["key"]].requests.put(request)
+    for run in runs.values():
+        run.requests.put({"finish": {"summary": {}, "policy_file": None, "failed": True}})
+    for run in runs.values():
+        run.join()
 
 
 def messages(pipe: Connection) -> Iterator[Message]:
@@ -72,89 +79,44 @@ def within(seconds: float, call: Callable[[], Any]) -> Any:
         raise TimeoutError(f"no answer in {seconds:g} s") from None
 
 
-class Server:
-    """Gives each run a thread, so that one that hangs holds up no other."""
-
-    def __init__(self, pipe: Connection, start_seconds: float, again: Callable[[], Child]) -> None:
-        """`again` starts another server like this one."""
-        self.start_seconds, self.import_lock = start_seconds, threading.Lock()
-        self._pipe, self._reply_lock = pipe, threading.Lock()
-        self._again, self._offline_lock = again, threading.Lock()
-        self._offline: Child | None = None
-
-    def serve(self) -> None:
-        runs: dict[int, RunThread] = {}
-        for request in messages(self._pipe):
-            if "open" in request:
-                runs[request["key"]] = RunThread(self, request["key"], request["open"])
-            else:
-                runs[request["key"]].requests.put(request)
-        abandoned: Message = {"summary": {}, "policy_file": None, "failed": True}
-        for key, run in runs.items():
-            run.requests.put({"key": key, "finish": abandoned})
-        for run in runs.values():
-            run.join()
-        if self._offline is not None:
-            self._offline.pipe.send(None)
-            self._offline.wait()
-
-    def reply(self, message: Message) -> None:
-        with self._reply_lock, suppress(OSError):  # The trainer has gone.
-            self._pipe.send(message)
-
-    def forward_offline(self, request: Message) -> None:
-        """Pass a request to a second server, whose replies go on to the trainer.
-
-        After a failed start, W&B's service still holds the run's id and refuses to open it again.
-        """
-        with self._offline_lock:
-            if self._offline is None:
-                self._offline = self._again()
-                threading.Thread(target=self._relay, args=[self._offline], daemon=True).start()
-            self._offline.pipe.send(request)
-
-    def _relay(self, offline: Child) -> None:
-        for message in messages(offline.pipe):
-            self.reply(message)
-
-
 class RunThread(threading.Thread):
     """One W&B run, from its opening to its exit code."""
 
-    def __init__(self, server: Server, key: int, options: Message) -> None:
+    def __init__(self, pipe: Connection, request: Message, patience: float, logger: Any) -> None:
         super().__init__(daemon=True)
         self.requests: SimpleQueue[Message] = SimpleQueue()
-        self._server = server
-        self._key = key
-        self._options = options
+        self._pipe, self._key, self._options = pipe, request["key"], request["open"]
+        self._patience, self._logger = patience, logger
         self._failed_actions: set[str] = set()
         self.start()
 
     def run(self) -> None:
         with self._reporting("record this run"):
-            run = self._open()
-            if run is None:
+            if (run := self._open()) is None:
                 self._hand_over()
-                return
-            self._record(run)
-        self._server.reply({"key": self._key, "done": True})
+            else:
+                self._record(run)
+        self._reply(done=True)
 
     def _open(self) -> Any:
         """The W&B run, or None if it must start again offline in another process."""
-        with self._server.import_lock:
+        with _import_lock:
             import wandb
+
+        options = dict(self._options)
+        folder = options.pop("folder")
+        options |= {"id": options.pop("run_id"), "name": Path(folder).name, "dir": folder}
 
         def init(mode: str) -> Any:
             # Rows carry no step of their own, so those of a resumed run are added, not dropped.
-            options: Message = self._options | {"mode": mode}
-            return wandb.init(**options, resume="allow", reinit="create_new", settings=SETTINGS)
+            given: Message = options | {"mode": mode}
+            return wandb.init(**given, resume="allow", reinit="create_new", settings=SETTINGS)
 
         if self._options["mode"] == "offline":
             return init("offline")
-        patience = self._server.start_seconds
         try:
-            if within(patience, lambda: wandb.login(prompt=False, verify=False)):
-                return within(patience, lambda: init("online"))
+            if within(self._patience, lambda: wandb.login(prompt=False, verify=False)):
+                return within(self._patience, lambda: init("online"))
         except Exception as error:
             self._note(
                 f"W&B could not start online ({one_line(error)}), so it records offline. "
@@ -168,11 +130,13 @@ class RunThread(threading.Thread):
         return init("offline")
 
     def _hand_over(self) -> None:
-        request: Message = {"key": self._key, "open": self._options | {"mode": "offline"}}
-        self._server.forward_offline(request)
-        while "finish" not in request:
-            request = self.requests.get()
-            self._server.forward_offline(request)
+        """After a failed start, W&B's service holds the run's id and refuses to open it again."""
+        changes = {"mode": "offline", "folder": Path(self._options["folder"])}
+        logger = self._logger(**self._options | changes, notify=self._note)
+        while "row" in (request := self.requests.get()):
+            logger.log(request["row"])
+        logger.finish(**request["finish"])
+        logger.wait()
 
     def _record(self, run: Any) -> None:
         with self._reporting("set the x axis"):
@@ -211,4 +175,8 @@ class RunThread(threading.Thread):
                 self._note(f"W&B could not {action} ({one_line(error)}). Local files are complete.")
 
     def _note(self, text: str) -> None:
-        self._server.reply({"key": self._key, "note": text})
+        self._reply(note=text)
+
+    def _reply(self, **message: Any) -> None:
+        with _reply_lock, suppress(OSError):  # The trainer has gone.
+            self._pipe.send({"key": self._key, **message})

@@ -11,9 +11,8 @@ from hydra.core.override_parser.types import ChoiceSweep, RangeSweep
 def grid_size(config: Any, loader: Any) -> int:
     """The trials of Hydra's own sweeper, counted before it sets out to list them all."""
     in_file = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
-    overrides = OverridesParser.create(loader).parse_overrides(
-        [*in_file, *config.hydra.overrides.task]
-    )
+    parser = OverridesParser.create(loader)
+    overrides = parser.parse_overrides([*in_file, *config.hydra.overrides.task])
     return math.prod({each.key_or_group: _choices(each.value()) for each in overrides}.values())
 
 

@@ -38,11 +38,8 @@ def find_folders(
     if RunFolder(sweep).exists():
         raise PurerlError(f"{sweep} holds a single run. Choose another run_dir for the sweep.")
     saved = _saved_trials(sweep)
-    exact = {
-        saved[path].key: path
-        for path in sorted(saved, key=_steps)
-        if saved[path].provenance.recorded
-    }
+    recorded = [path for path in saved if saved[path].provenance.recorded]
+    exact = {saved[path].key: path for path in sorted(recorded, key=_steps)}
     paths = [exact.get(request.identity.key) for request in requests]
     spare = _Spare({path: saved[path] for path in sorted(saved.keys() - set(paths))}, requests)
     for index, (request, path) in enumerate(zip(requests, paths, strict=True)):

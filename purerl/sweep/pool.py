@@ -31,11 +31,8 @@ def run_sweep(experiments: Sequence[Experiment], sweep: Path, display: Display) 
     with provenances(experiments, strict=True) as origins:
         planned = plan_trials(experiments, origins, sweep)
         distinct = {own.identity.key: (plan, group, own) for plan, group, own in planned}
-        display.expect(
-            sum(plan.experiment.total_steps for plan, _, _ in distinct.values()),
-            len(distinct),
-            not experiments[0].log.progress,
-        )
+        total_steps = sum(plan.experiment.total_steps for plan, _, _ in distinct.values())
+        display.expect(total_steps, len(distinct), not experiments[0].log.progress)
         with RunFolder(sweep).claimed():
             folders = find_folders(sweep, [own for *_, own in distinct.values()], display.note)
             trials = {
@@ -76,10 +73,9 @@ def run_lone_trial(experiment: Experiment, sweep: Path, label: str, display: Dis
 class Pool:
     def __init__(self, lineups: list[Lineup], display: Display) -> None:
         self.display, self.cores = display, available_cores()
-        self.queue = deque(lineups)
+        self.queue: deque[Lineup] = deque()
         self.workers: list[Worker] = []
-        for lineup in lineups:
-            lineup.record()
+        self._enqueue(lineups)
 
     def run(self, request: StopRequest) -> None:
         fresh = bool(self.queue) and not can_fork()
@@ -103,6 +99,11 @@ class Pool:
             for worker in self.workers:
                 worker.process.stop()
 
+    def _enqueue(self, lineups: list[Lineup]) -> None:
+        for lineup in lineups:
+            lineup.record()
+        self.queue.extend(lineups)
+
     def _has_room(self, lineup: Lineup) -> bool:
         lineups = [lineup, *(worker.lineup for worker in self.workers)]
         return len(lineups) == 1 or (
@@ -116,8 +117,8 @@ class Pool:
         alive = worker.process.is_alive()
         try:
             while worker.process.pipe.poll():
-                for method, *arguments in worker.process.pipe.recv():
-                    getattr(self.display, method)(*arguments)
+                method, *arguments = worker.process.pipe.recv()
+                getattr(self.display, method)(*arguments)
         except (EOFError, OSError):
             worker.process.wait(POLL_SECONDS)
         return alive
@@ -127,18 +128,13 @@ class Pool:
         lineup, index = worker.lineup, worker.pulse.member
         unfinished = [trial for trial in lineup.trials if trial.status == "interrupted"]
         if index == NOBODY and len(unfinished) > 1:  # Alone, each shows whether it was the cause.
-            retries = [Lineup([trial], lineup.threads) for trial in unfinished]
-            for retry in retries:
-                retry.record()
-            self.queue.extend(retries)
+            self._enqueue([Lineup([trial], lineup.threads) for trial in unfinished])
             return
-        for culprit in unfinished:
-            if index == NOBODY or culprit is lineup.members[index]:
-                self._fail(culprit, worker)
-        members = [
-            trial if trial and trial.status == "interrupted" else None for trial in lineup.members
-        ]
-        if any(members):
+        culprits = [each for each in unfinished if index == NOBODY or each is lineup.members[index]]
+        for culprit in culprits:
+            self._fail(culprit, worker)
+        if fellows := set(unfinished) - set(culprits):
+            members = [each if each in fellows else None for each in lineup.members]
             self.queue.appendleft(Lineup(members, lineup.threads))
 
     def _fail(self, trial: Trial, worker: Worker) -> None:

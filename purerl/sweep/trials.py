@@ -62,11 +62,6 @@ def in_sweep(experiment: Experiment, sweep: Path) -> Experiment:
     return experiment.model_copy(update={"wandb": wandb})
 
 
-def request_for(plan: Plan, label: str) -> Request:
-    identity = Identity(flat_settings(plan.experiment.to_data()), plan.provenance)
-    return Request(identity, label, plan.experiment.accept_edits)
-
-
 def plan_trials(
     experiments: Sequence[Experiment], provenances: Sequence[Provenance], sweep: Path
 ) -> list[tuple[Plan, str, Request]]:
@@ -74,9 +69,8 @@ def plan_trials(
     tasks: dict[str, Task] = {}
     leaders: dict[str, Plan] = {}
     planned = []
-    for given, provenance, label in zip(
-        experiments, provenances, _labels(experiments), strict=True
-    ):
+    labels = _labels(experiments)
+    for given, provenance, label in zip(experiments, provenances, labels, strict=True):
         experiment, play = with_origins_network(in_sweep(given, sweep)), given.self_play
         values = {k: v for k, v in provenance.values.items() if k.startswith("env.")}
         key = digest(given.to_data()["env"], values, provenance.code, play and [play.teams])
@@ -90,7 +84,8 @@ def plan_trials(
         plan = Plan(experiment, tasks[key], leaders.get(group), provenance)
         plan.require_fit_to_start()
         leaders.setdefault(group, plan)
-        planned.append((plan, group, request_for(plan, label)))
+        identity = Identity(flat_settings(plan.experiment.to_data()), plan.provenance)
+        planned.append((plan, group, Request(identity, label, experiment.accept_edits)))
     return planned
 
 
@@ -120,10 +115,8 @@ def _labels(experiments: Sequence[Experiment]) -> list[str]:
         named_leaves({k: v for k, v in each.to_data().items() if k not in BOOKKEEPING})
         for each in experiments
     ]
-    shared = set(rows[0]).intersection(*rows)
-    varying = [
-        key for key in rows[0] if key in shared and any(row[key] != rows[0][key] for row in rows)
-    ]
+    shared = [key for key in rows[0] if all(key in row for row in rows)]
+    varying = [key for key in shared if any(row[key] != rows[0][key] for row in rows)]
     if "algo/name" in varying:
         varying = ["algo/name", *(key for key in varying if not key.startswith("algo/"))]
     return [",".join(f"{key.replace('/', '.')}={row[key]}" for key in varying) for row in rows]

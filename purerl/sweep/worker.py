@@ -22,35 +22,33 @@ REPORT_SECONDS = 0.2
 
 
 class RemoteListener:
+    """Sends each call down the pipe, but a trial's steps only now and then."""
+
     def __init__(self, pipe: Connection) -> None:
         self._pipe, self._lock = pipe, threading.Lock()
-        self._unsent: dict[str, tuple[int, float | None]] = {}
-        self._known: set[str] = set()
-        self._sent_at = 0.0
+        self._latest: dict[str, tuple[int, float | None]] = {}
+        self._due: dict[str, float] = {}
 
     def note(self, message: str) -> None:
-        self._send([("note", message)])
+        self._send("note", message)
 
     def phase(self, name: str) -> None:
-        self._send([("phase", name)])
+        self._send("phase", name)
 
     def advance(self, trial: str, env_steps: int, episode_return: float | None) -> None:
-        self._unsent[trial] = env_steps, episode_return
-        if trial not in self._known or time.monotonic() - self._sent_at > REPORT_SECONDS:
-            self._known.add(trial)
-            self._flush()
+        self._latest[trial] = env_steps, episode_return
+        if (now := time.monotonic()) > self._due.get(trial, 0):
+            self._due[trial] = now + REPORT_SECONDS
+            self._send("advance", trial, env_steps, episode_return)
 
     def end(self, trial: str, status: str) -> None:
-        self._flush()
-        self._send([("end", trial, status)])
+        if trial in self._latest:
+            self._send("advance", trial, *self._latest[trial])
+        self._send("end", trial, status)
 
-    def _flush(self) -> None:
-        self._send([("advance", trial, *figures) for trial, figures in self._unsent.items()])
-        self._unsent, self._sent_at = {}, time.monotonic()
-
-    def _send(self, calls: list[tuple[Any, ...]]) -> None:
+    def _send(self, *call: Any) -> None:
         with self._lock:
-            self._pipe.send(calls)
+            self._pipe.send(call)
 
 
 class Worker:
@@ -83,6 +81,5 @@ def _train(pipe: Connection, lineup: Lineup, memory: SharedMemory) -> None:
             except PurerlError as error:
                 listener.note(str(error))
         if any(members):
-            Population(members, listener, lineup.threads, pulse).train(
-                StopRequest([signal.SIGTERM])
-            )
+            population = Population(members, listener, lineup.threads, pulse)
+            population.train(StopRequest([signal.SIGTERM]))

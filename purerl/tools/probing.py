@@ -1,18 +1,17 @@
 """Finding an environment's faults by playing it at random."""
 
 import contextlib
+import itertools
 import re
 import time
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Generator, Iterator
 
 import numpy as np
 from gymnasium.utils.env_checker import check_env
 
 from purerl.core.generators import seeded
 from purerl.core.noise import seeded_rng
-from purerl.core.spec import Spec
 from purerl.core.trees import tree_leaves
 from purerl.envs.making import make
 from purerl.envs.source import Source, require_legal_actions
@@ -37,32 +36,23 @@ def gymnasium_findings(task: Task) -> list[str]:
             check_env(env, skip_render_check=True, skip_close_check=True)
         except Exception as error:  # No verdict, as it also sends actions that a mask forbids.
             errors.append(str(error))
-    texts = [
-        re.sub(r"\x1b\[\d+m|WARN: ", "", text)
-        for text in (*(str(w.message) for w in caught), *errors)
-    ]
-    return [
-        text
-        for text in dict.fromkeys(texts)
-        if "unwrapped version" not in text and "infinity" not in text
-    ]
+    found = [*(str(warning.message) for warning in caught), *errors]
+    texts = dict.fromkeys(re.sub(r"\x1b\[\d+m|WARN: ", "", text) for text in found)
+    return [text for text in texts if "unwrapped version" not in text and "infinity" not in text]
 
 
-def _random_ticks(task: Task, team: str, seed: int) -> Iterator[Source]:
+def _random_ticks(task: Task, team: str, seed: int) -> Generator[Source, None, None]:
     """The source after its reset, and after each random step."""
     copies = task.copies if task.kind == "vector" else 1
-    with open_with_players(task, team, copies, None, None, False, seeded_rng(0, "check")) as (
-        source,
-        player,
-    ):
+    rng = seeded_rng(0, "check")
+    with open_with_players(task, team, copies, None, None, False, rng) as (source, player):
+        timestep = source.timestep
         source.reset(seed)
         source.outcomes.valid[:] = False
-        for step in range(1, 2**62):
+        for step in itertools.count(1):
             yield source
             if source.spec.masked:
-                require_legal_actions(
-                    source.spec, source.timestep.mask, source.timestep.acting, step
-                )
+                require_legal_actions(source.spec, timestep.mask, timestep.acting, step)
             player.act()
             source.outcomes.clear()
             source.step(0)
@@ -73,18 +63,11 @@ def environment_faults(task: Task, team: str, max_steps: int | None) -> list[str
     max_steps = max_steps or ENDLESS_STEPS
     faults: dict[str, str] = {}
     deadline, ended, step = time.monotonic() + PROBE_SECONDS, will_end, 0
-    with contextlib.closing(_random_ticks(task, team, 1)) as ticks:  # type: ignore[type-var]
+    with contextlib.closing(_random_ticks(task, team, 1)) as ticks:
         for step, source in enumerate(ticks):
             outcomes, valid = source.outcomes, source.outcomes.valid[0]
-            after = tuple(array[0, valid] for array in outcomes.next_observation)
-            for observations in (
-                tuple(a[source.timestep.acting] for a in source.timestep.observation),
-                after,
-            ):
-                for key, fault in _value_faults(
-                    source.spec, observations, outcomes.reward[0, valid]
-                ):
-                    faults.setdefault(key, f"{fault} at step {step}.")
+            for key, fault in _value_faults(source):
+                faults.setdefault(key, f"{fault} at step {step}.")
             ended |= bool(((outcomes.terminated[0] | outcomes.truncated[0]) & valid).any())
             if step >= (PROBE_STEPS if ended else max_steps) or time.monotonic() > deadline:
                 break
@@ -107,20 +90,21 @@ def environment_faults(task: Task, team: str, max_steps: int | None) -> list[str
 
 
 def _trace(task: Task, team: str) -> list[bytes]:
-    with contextlib.closing(_random_ticks(task, team, 2)) as ticks:  # type: ignore[type-var]
+    with contextlib.closing(_random_ticks(task, team, 2)) as ticks:
         return [
             array.tobytes()
-            for _, source in zip(range(COMPARED_STEPS), ticks, strict=False)
+            for source in itertools.islice(ticks, COMPARED_STEPS)
             for array in tree_leaves((source.timestep.observation, source.outcomes.reward))
         ]
 
 
-def _value_faults(
-    spec: Spec, observations: tuple[Any, ...], rewards: Any
-) -> Iterator[tuple[str, str]]:
-    if not np.isfinite(rewards).all():
+def _value_faults(source: Source) -> Iterator[tuple[str, str]]:
+    timestep, outcomes, valid = source.timestep, source.outcomes, source.outcomes.valid[0]
+    if not np.isfinite(outcomes.reward[0, valid]).all():
         yield "reward", "The reward is NaN or infinite"
-    for field, values in zip(spec.fields, observations, strict=True):
+    now = [array[timestep.acting] for array in timestep.observation]
+    after = [array[0, valid] for array in outcomes.next_observation]
+    for field, values in zip([*source.spec.fields] * 2, now + after, strict=True):
         name, space = field.name("observation"), field.space
         if field.choices:
             low, high = field.start, field.start + np.reshape(field.choices, field.shape) - 1

@@ -75,27 +75,27 @@ def mock_wandb(tmp_path, monkeypatch):
 def start(folder, notes, rows=ROWS, **options):
     defaults = {"mode": "offline", "project": "tests", "entity": None, "group": None, "tags": []}
     options = defaults | {"run_id": "abc", "config": {}} | options
-    mirror = WandbLogger(folder=folder, notify=notes.append, **options)
+    logger = WandbLogger(folder=folder, notify=notes.append, **options)
     for row in rows:
-        mirror.log(row)
-    return mirror
+        logger.log(row)
+    return logger
 
 
-def mirror_a_run(folder, policy_file=None, **options):
+def log_a_run(folder, policy_file=None, **options):
     notes = []
-    mirror = start(folder, notes, **options)
-    mirror.finish({"eval_return": 500.0}, policy_file, failed=False)
-    mirror.wait()
+    logger = start(folder, notes, **options)
+    logger.finish({"eval_return": 500.0}, policy_file, failed=False)
+    logger.wait()
     return notes
 
 
-def test_a_run_is_mirrored_whole_and_leaves_no_other_trace(tmp_path, home, capfd):
+def test_a_run_is_logged_whole_and_leaves_no_other_trace(tmp_path, home, capfd):
     folder, policy_file = tmp_path / "essai numéro 1", tmp_path / "policy.safetensors"
     policy_file.write_bytes(b"weights")
     config = {"algo": {"lr": 0.001}, "net": {"hidden": [64, 64]}}
     environment = dict(os.environ)
 
-    notes = mirror_a_run(folder, policy_file, entity="us", group="lr", tags=("a",), config=config)
+    notes = log_a_run(folder, policy_file, entity="us", group="lr", tags=("a",), config=config)
 
     assert (notes, capfd.readouterr()) == ([], ("", ""))
     assert dict(os.environ) == environment
@@ -114,17 +114,17 @@ def test_a_run_is_mirrored_whole_and_leaves_no_other_trace(tmp_path, home, capfd
 
 def test_members_of_a_population_are_separate_runs_in_one_worker(tmp_path, home):
     notes, row = [], {}
-    mirrors = [
+    loggers = [
         start(tmp_path / f"{seed}", notes, [], run_id=f"id{seed}", group="g", config={"seed": seed})
         for seed in range(3)
     ]
     assert len(set(psutil.Process().children()) & set(processes_of(home))) == 1
-    for seed, mirror in enumerate(mirrors):
+    for seed, logger in enumerate(loggers):
         row.update(env_steps=np.int64(10), score=np.float32(seed))
-        mirror.log(row)
-        mirror.finish({}, None, failed=seed == 1)
-    for mirror in mirrors:
-        mirror.wait()
+        logger.log(row)
+        logger.finish({}, None, failed=seed == 1)
+    for logger in loggers:
+        logger.wait()
 
     assert notes == []
     for seed in range(3):
@@ -137,10 +137,10 @@ def test_a_killed_run_keeps_its_rows_and_continues_under_its_id(tmp_path, home):
     code = f"""
         import os, pathlib, time
         from purerl.runs.wandb_logger import WandbLogger
-        mirror = WandbLogger(mode="offline", project="tests", entity=None, group=None, tags=[],
+        logger = WandbLogger(mode="offline", project="tests", entity=None, group=None, tags=[],
             run_id="abc", folder=pathlib.Path("../run"), config={{}}, notify=print)
         for row in {ROWS}:
-            mirror.log(row)
+            logger.log(row)
         time.sleep(0.5)
         os._exit(9)
     """
@@ -148,7 +148,7 @@ def test_a_killed_run_keeps_its_rows_and_continues_under_its_id(tmp_path, home):
     assert eventually(lambda: not processes_of(home))
     assert read_offline_run(tmp_path / "run").exit_code == 1
 
-    assert mirror_a_run(tmp_path / "run", rows=ROWS[1:]) == []
+    assert log_a_run(tmp_path / "run", rows=ROWS[1:]) == []
     run = read_offline_run(tmp_path / "run")
     assert run.history == ROWS + ROWS[1:]
     assert (run.starts, run.resumes, run.exit_code) == (2, True, 0)
@@ -156,7 +156,7 @@ def test_a_killed_run_keeps_its_rows_and_continues_under_its_id(tmp_path, home):
 
 def test_a_run_online_says_nothing(tmp_path, mock_wandb):
     mock_wandb("online = lambda **options: real_init(**options | dict(mode='offline', name='on'))")
-    assert mirror_a_run(tmp_path, mode="online") == []
+    assert log_a_run(tmp_path, mode="online") == []
     run = read_offline_run(tmp_path)
     assert (run.name, run.history) == ("on", ROWS)
 
@@ -181,7 +181,7 @@ def test_a_run_online_says_nothing(tmp_path, mock_wandb):
 def test_a_start_that_fails_online_goes_offline(tmp_path, mock_wandb, monkeypatch, mock, reason):
     mock_wandb(mock)
     monkeypatch.setattr(wandb_logger, "START_SECONDS", 2.0)
-    (note,) = mirror_a_run(tmp_path / "run", mode="online")
+    (note,) = log_a_run(tmp_path / "run", mode="online")
     assert reason in note
     assert "wandb sync" in note
     run = read_offline_run(tmp_path / "run")
@@ -200,18 +200,18 @@ def test_a_start_that_fails_online_goes_offline(tmp_path, mock_wandb, monkeypatc
 )
 def test_an_error_becomes_one_line(tmp_path, mock_wandb, mock, reason):
     mock_wandb(mock)
-    (note,) = mirror_a_run(tmp_path)
+    (note,) = log_a_run(tmp_path)
     assert reason in note
 
 
 def test_a_worker_that_cannot_start_becomes_one_line(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
-    (note,) = mirror_a_run(tmp_path)
+    (note,) = log_a_run(tmp_path)
     assert "could not start" in note
 
 
 def test_a_missing_policy_file_costs_only_the_artifact(tmp_path):
-    (note,) = mirror_a_run(tmp_path, Path("missing.safetensors"))
+    (note,) = log_a_run(tmp_path, Path("missing.safetensors"))
     assert "could not save the policy" in note
     run = read_offline_run(tmp_path)
     assert (run.history, run.artifacts, run.exit_code) == (ROWS, [], 0)
@@ -224,14 +224,14 @@ def test_a_population_waits_out_an_outage_once_and_can_sync_later(
     monkeypatch.setattr(wandb_logger, "FLUSH_SECONDS", 3.0)
     monkeypatch.setattr(wandb_logger, "EXIT_SECONDS", 0.1)
     notes = []
-    mirrors = [start(tmp_path / name, notes, run_id=name) for name in "abc"]
+    loggers = [start(tmp_path / name, notes, run_id=name) for name in "abc"]
     assert eventually(lambda: len(list(tmp_path.glob("*/wandb/offline-*/*.wandb"))) == 3)
 
     began = time.monotonic()
-    for mirror in mirrors:
-        mirror.finish({}, None, failed=False)
-    for mirror in mirrors:
-        mirror.wait()
+    for logger in loggers:
+        logger.finish({}, None, failed=False)
+    for logger in loggers:
+        logger.wait()
 
     assert 3 <= time.monotonic() - began < 6
     assert len(notes) == 3
@@ -244,7 +244,7 @@ def test_a_worker_that_reads_nothing_holds_up_no_call(tmp_path, mock_wandb, monk
     monkeypatch.setattr(wandb_logger, "FLUSH_SECONDS", 0.1)
     monkeypatch.setattr(wandb_logger, "EXIT_SECONDS", 0.1)
     began = time.monotonic()
-    (note,) = mirror_a_run(tmp_path, rows=ROWS * 5000)  # Far more than a pipe holds.
+    (note,) = log_a_run(tmp_path, rows=ROWS * 5000)  # Far more than a pipe holds.
     assert time.monotonic() - began < 5
     assert "did not finish" in note
 
@@ -266,11 +266,11 @@ def test_a_process_exits_during_an_outage_without_waiting(tmp_path, home, mock_w
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_mirrors_its_own_run_beside_its_parents(tmp_path):
+def test_a_forked_child_logs_its_own_run_beside_its_parents(tmp_path):
     notes = []
     parent = start(tmp_path / "parent", notes)
     child = multiprocessing.get_context("fork").Process(
-        target=lambda: sys.exit(len(mirror_a_run(tmp_path / "child", run_id="child")))
+        target=lambda: sys.exit(len(log_a_run(tmp_path / "child", run_id="child")))
     )
     child.start()
     child.join(60)

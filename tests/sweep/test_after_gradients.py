@@ -60,6 +60,28 @@ def test_trials_that_cannot_be_sent_get_a_clear_error(tmp_path):
     assert "torch.cuda.is_available()" in result.stderr
 
 
+def test_a_fresh_process_that_dies_tells_which_member_was_running(tmp_path):
+    lines = [
+        "import os",
+        "class Fatal(CartPoleEnv):",
+        "    def __init__(self, code): super().__init__(); self.code, self.steps = code, 0",
+        "    def step(self, action):",
+        "        self.steps += 1",
+        "        if self.code and self.steps == 8:",
+        "            print('dying', flush=True); os._exit(self.code)",
+        "        return super().step(action)",
+        "take_a_gradient()",
+        "from purerl.sweep import pool; pool.available_cores = lambda: 1",
+        "trials = [{'env': {'id': Fatal, 'kwargs': {'code': code}}} for code in (0, 7)]",
+        "runs = purerl.train_many(trials, **small, compile=False, run_dir='sweep')",
+        "print(*(run.summary['status'] for run in runs), runs[1].summary['error'])",
+    ]
+    result = run_script(tmp_path, *lines)
+    # It dies once: with no word of the culprit, each trial would be tried again alone.
+    ending = "finished failed Its process died (exit code 7)."
+    assert result.stdout.splitlines() == ["begun", "dying", ending], result.stderr
+
+
 @pytest.mark.slow
 def test_a_run_still_compiles(tmp_path, monkeypatch):
     monkeypatch.setenv("PURERL_CACHE", str(tmp_path / "empty"))

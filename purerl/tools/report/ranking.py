@@ -1,13 +1,12 @@
 """Group runs by environment and setting, and order the settings by their final return."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from purerl.tools.report.reading import RunRecord
-from purerl.tools.report.settings import labels_of
+from purerl.tools.report.settings import grouped, labels_of
 from purerl.tools.report.statistics import estimate
 
 
@@ -57,17 +56,12 @@ class Ranking:
 
 
 def rank(runs: list[RunRecord]) -> list[Ranking]:
-    by_environment = defaultdict(list)
-    for run in runs:
-        by_environment[run.setting["env.id"]].append(run)
+    by_environment = grouped(runs, lambda run: run.setting["env.id"])
     return [_rank_environment(env_id, by_environment[env_id]) for env_id in sorted(by_environment)]
 
 
 def _rank_environment(env_id: str, runs: list[RunRecord]) -> Ranking:
-    by_setting = defaultdict(list)
-    for run in runs:
-        by_setting[frozenset(run.setting.items())].append(run)
-    groups = list(by_setting.values())
+    groups = grouped(runs, lambda run: frozenset(run.setting.items())).values()
     labels = labels_of([seeds[0].setting for seeds in groups])
     worst = _lowest_return(runs)
 

@@ -11,7 +11,7 @@ import numpy as np
 from purerl.core.errors import PurerlError
 from purerl.runs.folder import RunFolder
 from purerl.runs.provenance import EPISODE_LIMIT, Provenance
-from purerl.tools.report.settings import CODE, as_text, setting_of, versions_of
+from purerl.tools.report.settings import CODE, as_text, grouped, setting_of, versions_of
 from purerl.tools.report.statistics import Floats
 
 TRAINING, EVALUATION = "episode/return", "eval/return"
@@ -69,8 +69,7 @@ def read_runs(path: Path) -> tuple[list[RunRecord], list[str]]:
     if not runs:
         cause = skipped[0] if skipped else "No folder in it has a config.yaml."
         raise PurerlError(f"{path} holds no readable run. {cause}\n{advice}")
-    for env_id in {run.setting["env.id"] for run in runs}:
-        rivals = [run for run in runs if run.setting["env.id"] == env_id]
+    for rivals in grouped(runs, lambda run: run.setting["env.id"]).values():
         for run, version in zip(rivals, versions_of([run.code for run in rivals]), strict=True):
             run.setting |= {CODE: version} if version else {}
     return runs, skipped
@@ -98,9 +97,8 @@ def _find_folders(path: Path, seen: set[Path]) -> Iterator[Path]:
 def _read_run(folder: RunFolder, name: str) -> RunRecord:
     config = folder.read_config()
     provenance = Provenance.read(folder, config)
-    run = RunRecord(
-        name, setting_of(config, provenance), as_text(config.get("seed")), dict(provenance.code)
-    )
+    setting, seed = setting_of(config, provenance), as_text(config.get("seed"))
+    run = RunRecord(name, setting, seed, dict(provenance.code))
     if "env.id" not in run.setting:
         raise PurerlError(f"{folder.config_file} has no env.id.")
 

@@ -1,14 +1,15 @@
 """A setting is what the seeds of one experiment share: their config, flat and as text."""
 
 import zlib
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from purerl.runs.provenance import MIXED, Provenance, flat_settings
 
 Setting = Mapping[str, str]
 CODE = "code"
+T = TypeVar("T")
 
 
 def setting_of(config: Mapping[str, Any], provenance: Provenance) -> dict[str, str]:
@@ -23,28 +24,18 @@ def setting_of(config: Mapping[str, Any], provenance: Provenance) -> dict[str, s
 
 def versions_of(codes: Sequence[Mapping[str, str]]) -> list[str | None]:
     """For each run, a name for the version of its code. `None` if it has no rival here."""
-    digests = defaultdict(set)
-    for code in codes:
-        for name, value in code.items():
-            digests[name].add(value)
-    edited = {MIXED, *(name for name in digests if len(digests[name]) > 1)}
+    versions = Counter(name for name, _ in {pair for code in codes for pair in code.items()})
+    edited = {MIXED, *(name for name, count in versions.items() if count > 1)}
     parts = [sorted((name, code[name]) for name in edited & code.keys()) for code in codes]
     return [f"{zlib.crc32(repr(own).encode()):08x}" if own else None for own in parts]
 
 
 def differing_keys(settings: Sequence[Setting]) -> list[str]:
     """The keys that vary within one algorithm. Any other difference follows from `algo.name`."""
-    by_algorithm = defaultdict(list)
-    for setting in settings:
-        by_algorithm[setting.get("algo.name")].append(setting)
-    return sorted(
-        {
-            key
-            for group in by_algorithm.values()
-            for key in set().union(*group)
-            if len({setting.get(key) for setting in group}) > 1
-        }
-    )
+    keys: set[str] = set()
+    for group in grouped(settings, lambda setting: setting.get("algo.name")).values():
+        keys |= {key for setting in group for key, _ in setting.items() ^ group[0].items()}
+    return sorted(keys)
 
 
 def labels_of(settings: Sequence[Setting]) -> list[str]:
@@ -60,6 +51,13 @@ def labels_of(settings: Sequence[Setting]) -> list[str]:
     return labels
 
 
+def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
 def as_text(value: object) -> str:
     """A value on one line, much as YAML writes it, with control characters spelled out."""
     if isinstance(value, dict):
@@ -70,6 +68,4 @@ def as_text(value: object) -> str:
     if isinstance(value, bool):
         return "true" if value else "false"
     text = "null" if value is None else str(value)
-    if text.isprintable():
-        return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
