@@ -6,6 +6,9 @@ from rich.console import Console, RenderableType
 from rich.constrain import Constrain
 from rich.progress import BarColumn, Progress, TextColumn
 
+MARGIN = 3
+"""Columns left for the echo of Ctrl-C. A line that wraps cannot be wiped."""
+
 
 class _Console(Console):
     def show_cursor(self, show: bool = True) -> bool:
@@ -31,7 +34,7 @@ class Bar(Progress):
 
     def show(self, phase: str, steps: int, total: int | None, facts: list[str]) -> None:
         """With no `total`, the bar pulses. Where room is short it shrinks, and then facts go."""
-        while facts and len("  ".join([phase, *facts])) >= self._console.width:
+        while facts and len("  ".join([phase, *facts])) > self._console.width - MARGIN:
             facts = facts[:-1]
         (task,) = self.tasks
         task.description, task.completed, task.total = phase, steps, total
@@ -39,5 +42,4 @@ class Bar(Progress):
         self.start()
 
     def get_renderable(self) -> RenderableType:
-        # A line that fills the last column wraps on some terminals, and then cannot be wiped.
-        return Constrain(super().get_renderable(), self._console.width - 1)
+        return Constrain(super().get_renderable(), self._console.width - MARGIN)
