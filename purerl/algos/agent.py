@@ -82,10 +82,11 @@ class Agent:
         nets_seed, signals_seed = generator.integers(2**63, size=2).tolist()
         params, frozen = self.nets.init(nets_seed)
         moments = self.nets.inputs.new_moments()
+        scaled = self.normalize.rewards
         tracked = Tracked(
             observations=moments if self.normalize.observations else (None,) * len(moments),
-            returns=Moments.empty() if self.normalize.rewards else None,
-            running_return=torch.zeros(slots).float() if self.normalize.rewards else None,
+            returns=Moments.empty() if scaled else None,
+            running_return=torch.zeros(slots, dtype=torch.float32) if scaled else None,
             memory=self.nets.new_memory(slots) if isinstance(self.algo, OnPolicy) else {},
             signals={},
         )

@@ -59,10 +59,8 @@ def sample_windows(demos: Batch, noise: Tensor, length: int, burn_in: int) -> Ba
 def _columns(spec: Spec, episode: Episode) -> dict[str, Any]:
     parts = [_checked(part, episode.actions, "action") for part in spec.parts]
     steps = len(parts[0])
-    fields = [
-        _checked(f, episode.observations, "observation").astype(stored_dtype(f))
-        for f in spec.fields
-    ]
+    seen = episode.observations
+    fields = [_checked(f, seen, "observation").astype(stored_dtype(f)) for f in spec.fields]
     if not steps or any(len(field) != steps + 1 for field in fields):
         raise PurerlError(
             f"A demonstration has {steps} actions and {len(fields[0])} observations. An episode "
@@ -70,10 +68,7 @@ def _columns(spec: Spec, episode: Episode) -> dict[str, Any]:
         )
     mask = None
     if spec.masked:
-        in_observation = (
-            isinstance(episode.observations, Mapping) and MASK_KEY in episode.observations
-        )
-        given = episode.observations[MASK_KEY] if in_observation else episode.masks
+        given = seen[MASK_KEY] if isinstance(seen, Mapping) and MASK_KEY in seen else episode.masks
         mask = np.ones((steps + 1, spec.choices), bool)
         if given is not None:
             mask[: len(given)] = [spec.flatten_mask(row) for row in given]
@@ -98,16 +93,12 @@ def _checked(leaf: Leaf, nested: Any, root: str) -> Any:
         array = np.asarray(leaf.pick(nested))
     except (KeyError, IndexError, TypeError):
         raise PurerlError(f"The demonstrations have no {leaf.name(root)}.") from None
+    counts = np.reshape(leaf.choices, leaf.shape) if leaf.choices else 0
     if array.shape[1:] != leaf.shape:
         problem = f"has shape {array.shape[1:]}, not {leaf.shape}"
     elif not np.isfinite(array).all():
         problem = "holds NaN or infinity"
-    elif (
-        leaf.choices
-        and (
-            ((index := (array - leaf.start).reshape(-1, leaf.size)) < 0) | (index >= leaf.choices)
-        ).any()
-    ):
+    elif leaf.choices and ((array < leaf.start) | (array - leaf.start >= counts)).any():
         problem = f"has values outside {leaf.space}"
     else:
         return array

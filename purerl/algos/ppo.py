@@ -41,10 +41,8 @@ class PPO(ActorCritic):
         log_ratio = torch.where(batch.valid, log_prob - batch.target("log_prob"), 0.0)
         ratio, clip = log_ratio.exp(), numbers["clip"]
         surrogate = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
-        return -surrogate, {
-            "approx_kl": ratio - 1 - log_ratio,
-            "clip_fraction": ((ratio - 1).abs() > clip).float(),
-        }
+        clipped = ((ratio - 1).abs() > clip).float()
+        return -surrogate, {"approx_kl": ratio - 1 - log_ratio, "clip_fraction": clipped}
 
     def value_loss(self, value: Tensor, batch: Batch, numbers: Numbers) -> Tensor:
         """With `value_clip`, the worse of the errors of the value and of its clipped step."""

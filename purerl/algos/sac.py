@@ -110,7 +110,7 @@ class SAC(OffPolicy):
     def update(
         self, nets: Networks, state: State, batch: Batch, noise: dict[str, Any], numbers: Numbers
     ) -> tuple[State, Metrics]:
-        def step(group: str, loss: Any, state: State, *given: Any) -> tuple[State, Metrics]:
+        def step(group: str, loss: Any, state: State, *given: Any) -> Any:
             return gradient_step(
                 lambda params: loss(params, state, numbers, *given),
                 state,

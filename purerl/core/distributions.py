@@ -111,11 +111,8 @@ class Categorical(NamedTuple):
 def _by_branch(flat: Tensor, sizes: tuple[int, ...], padding: float) -> Tensor:
     if len(set(sizes)) == 1:
         return flat.reshape((*flat.shape[:-1], len(sizes), sizes[0]))
-    ends = [sum(sizes[: k + 1]) for k in range(len(sizes))]
-    rows = [
-        functional.pad(flat[..., end - size : end], (0, max(sizes) - size), value=padding)
-        for end, size in zip(ends, sizes, strict=True)
-    ]
+    pieces = flat.split(list(sizes), -1)
+    rows = [functional.pad(x, (0, max(sizes) - x.shape[-1]), value=padding) for x in pieces]
     return torch.stack(rows, -2)
 
 

@@ -63,9 +63,8 @@ def n_step_returns(
     """
     last = torch.cat([truncated[:-1], torch.ones_like(truncated[:1])])
     bootstrap = torch.where(last & ~terminated, next_value, 0.0)
-    return discounted_sum(
-        reward + gamma * bootstrap, gamma * (~(terminated | last)).to(reward.dtype)
-    )
+    decay = gamma * (~(terminated | last)).to(reward.dtype)
+    return discounted_sum(reward + gamma * bootstrap, decay)
 
 
 def running_returns(

@@ -6,7 +6,6 @@ setting never reaches a program at all.
 """
 
 import enum
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
@@ -103,15 +102,13 @@ class Settings(BaseModel):
         return self.model_dump(include=set(self._fields_of(LOOP)))
 
     @classmethod
-    @functools.cache
     def _fields_of(cls, kind: Kind) -> list[str]:
-        return [name for name, field in cls.model_fields.items() if kind in field.metadata]
+        return [name for name, field in cls.__pydantic_fields__.items() if kind in field.metadata]
 
     @staticmethod
     def _factor(schedule: Any, progress: float) -> float:
-        return float(
-            (schedule if callable(schedule) else SCHEDULES[schedule or "constant"])(progress)
-        )
+        function = schedule if callable(schedule) else SCHEDULES[schedule or "constant"]
+        return float(function(progress))
 
 
 class Named(Settings):
@@ -131,6 +128,9 @@ class Named(Settings):
         """
         if type(self).__module__.startswith("purerl."):
             return self
-        return self.model_copy(
-            update={k: numbers[k] for k in self._fields_of(NUMBER) if k in numbers}
-        )
+        own = {name: numbers[name] for name in self._fields_of(NUMBER) if name in numbers}
+        twin = object.__new__(type(self))  # torch.compile cannot trace `model_copy`.
+        for name in ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"):
+            object.__setattr__(twin, name, getattr(self, name))
+        twin.__dict__.update({**self.__dict__, **own})
+        return twin

@@ -31,9 +31,8 @@ def standardize(values: Tensor, valid: Tensor) -> Tensor:
     """Zero mean and unit sample deviation. A lone value stays, or it would teach nothing."""
     count = valid.sum()
     deviation = safe_sqrt(masked_variance(values, valid) * count / (count - 1).clamp(min=1))
-    return torch.where(
-        count > 1, (values - masked_mean(values, valid)) / (deviation + 1e-8), values
-    )
+    scaled = (values - masked_mean(values, valid)) / (deviation + 1e-8)
+    return torch.where(count > 1, scaled, values)
 
 
 def explained_variance(prediction: Tensor, target: Tensor, valid: Tensor) -> Tensor:
@@ -61,9 +60,8 @@ class Moments(NamedTuple):
         share = valid.sum().to(self.mean.dtype) / seen.clamp(min=1)
         shift = masked_mean(values, valid) - self.mean
         variance = (1 - share) * (self.variance + share * shift.square())
-        return Moments(
-            seen, self.mean + share * shift, variance + share * masked_variance(values, valid)
-        )
+        variance = variance + share * masked_variance(values, valid)
+        return Moments(seen, self.mean + share * shift, variance)
 
     def normalize(self, values: Tensor) -> Tensor:
         return ((values - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-CLIP, CLIP)

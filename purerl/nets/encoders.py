@@ -85,13 +85,11 @@ class Encoder(nn.Module):
     def __init__(self, inputs: Inputs, net: Net) -> None:
         super().__init__()
         self.inputs = inputs
-        self.images = nn.ModuleDict(
-            {
-                str(index): cnn(cnn_kind(each, net.cnn), each.float_shape, net.cnn_features)
-                for index, each in enumerate(inputs.each)
-                if each.layout
-            }
-        )
+        self.images = nn.ModuleDict()
+        for index, each in enumerate(inputs.each):
+            if each.layout:
+                kind = cnn_kind(each, net.cnn)
+                self.images[str(index)] = cnn(kind, each.float_shape, net.cnn_features)
         self.features = sum(net.cnn_features if e.layout else e.float_shape[0] for e in inputs.each)
 
     def forward(self, floats: Observation) -> Tensor:

@@ -3,7 +3,6 @@
 from typing import Literal
 
 from gymnasium.spaces import Box, MultiBinary
-from torch import Tensor
 
 from purerl.core.actions import constant, one_hot
 from purerl.core.images import SMALLEST_GREY_IMAGE, has_pixel_range
@@ -26,9 +25,8 @@ class Input:
         self.categorical = not isinstance(field.space, Box | MultiBinary)
         self.normalizable = is_box and not (layout and pixels)
         self.pixel_scale = 255.0 if layout and pixels and field.space.high.max() == 255 else 1.0
-        self.float_shape: tuple[int, ...] = (
-            sum(field.choices) if self.categorical else field.size,
-        )
+        features = sum(field.choices) if self.categorical else field.size
+        self.float_shape: tuple[int, ...] = (features,)
         """`(channels, height, width)` for an image, else `(features,)`."""
         if layout:
             height, width = (field.shape[layout.index(axis)] for axis in "hw")
@@ -62,18 +60,14 @@ class Inputs:
 
     def floats(self, scaled: Observation) -> Observation:
         """Scaled observations with each field in its `float_shape`."""
-        leading = self.leading_shape(scaled)
-        return tuple(
-            _as_floats(each, value, leading) for each, value in zip(self.each, scaled, strict=True)
-        )
-
-
-def _as_floats(each: Input, value: Tensor, leading: tuple[int, ...]) -> Tensor:
-    if each.categorical:
-        return one_hot(value.reshape((*leading, each.field.size)), each.field.choices)
-    if each.layout in ("hwc", "nhwc"):
-        value = value.movedim(-1, -3)
-    return value.reshape((*leading, *each.float_shape))
+        leading, floats = self.leading_shape(scaled), []
+        for each, value in zip(self.each, scaled, strict=True):
+            if each.categorical:
+                value = one_hot(value.reshape((*leading, each.field.size)), each.field.choices)
+            elif each.layout in ("hwc", "nhwc"):
+                value = value.movedim(-1, -3)
+            floats.append(value.reshape((*leading, *each.float_shape)))
+        return tuple(floats)
 
 
 def _layout(field: Leaf, chosen: str) -> Literal["hw", "hwc", "chw", "nhwc", "nchw"] | None:

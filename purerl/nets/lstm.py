@@ -5,7 +5,7 @@ the two loops, forwards and backwards, are operators of their own, and the gradi
 Only a gradient of that gradient goes through a plain loop.
 """
 
-import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -40,9 +40,7 @@ class LSTM(nn.Module):
             memory = drive.new_zeros((*leading, 2 * self.width))
         if history is None:
             return step(drive, self.from_hidden, memory)
-        keep, advance = (
-            (flag[..., None]).to(drive.dtype) for flag in (~history.start, history.advance)
-        )
+        keep, advance = (x[..., None].to(drive.dtype) for x in (~history.start, history.advance))
         return Unroll.apply(drive, self.from_hidden, memory, keep, advance)  # type: ignore[no-any-return, no-untyped-call]
 
 
@@ -69,7 +67,6 @@ def _steps(flag: Tensor) -> list[Tensor | None]:
     return [None if same else now for same, now in zip(usual, flag.unbind(-3), strict=True)]
 
 
-@torch.library.custom_op("purerl::lstm_forwards", mutates_args=())
 def _forwards(
     drive: Tensor, weight: Tensor, memory: Tensor, keep: Tensor, advance: Tensor
 ) -> Tensor:
@@ -82,7 +79,6 @@ def _forwards(
     return torch.stack(memories, -3)
 
 
-@torch.library.custom_op("purerl::lstm_backwards", mutates_args=())
 def _backwards(
     incoming: Tensor, weight: Tensor, slopes: Tensor, keep: Tensor, advance: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -103,25 +99,37 @@ def _backwards(
     return torch.stack(drive_gradients[::-1], -3), carried.clone()
 
 
-@_forwards.register_fake
-def _(drive: Tensor, weight: Tensor, memory: Tensor, *_: Tensor) -> Tensor:
-    return drive.new_empty(*drive.shape[:-1], memory.shape[-1])
+def _operator(loop: Callable[..., Any], returns: str, shapes: Callable[..., Any]) -> Any:
+    """Register a loop, which accepts any leading axes, as one opaque operator.
+
+    `torch.library.custom_op` would import Dynamo, which costs a run most of a second.
+    """
+    name = f"lstm{loop.__name__}"
+    _LIBRARY.define(f"{name}(Tensor a, Tensor b, Tensor c, Tensor d, Tensor e) -> {returns}")
+    _LIBRARY.impl(name, loop, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, shapes, "Meta")
+    operator = getattr(torch.ops.purerl, name).default
+
+    def batched(info: Any, axes: tuple[int | None, ...], *tensors: Tensor) -> tuple[Any, int]:
+        size, pairs = info.batch_size, zip(tensors, axes, strict=True)
+        leading = (x.expand(size, *x.shape) if k is None else x.movedim(k, 0) for x, k in pairs)
+        return operator(*leading), 0
+
+    torch.library.register_vmap(operator, batched)
+    return operator
 
 
-@_backwards.register_fake
-def _(incoming: Tensor, weight: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
-    first = incoming.new_empty(incoming.select(-3, 0).shape)
-    return incoming.new_empty(*incoming.shape[:-1], weight.shape[-1]), first
+def _like(steps: Tensor, width: int) -> Tensor:
+    return steps.new_empty(*steps.shape[:-1], width)
 
 
-def _batched(loop: Any, info: Any, axes: Any, *tensors: Tensor) -> tuple[Any, int]:
-    """Both loops accept any leading axes."""
-    pairs, size = zip(tensors, axes, strict=True), info.batch_size
-    return loop(*(x.expand(size, *x.shape) if k is None else x.movedim(k, 0) for x, k in pairs)), 0
-
-
-_forwards.register_vmap(functools.partial(_batched, _forwards))
-_backwards.register_vmap(functools.partial(_batched, _backwards))
+_LIBRARY = torch.library.Library("purerl", "FRAGMENT")
+_run_forwards = _operator(_forwards, "Tensor", lambda drive, _, m, *__: _like(drive, m.shape[-1]))
+_run_backwards = _operator(
+    _backwards,
+    "(Tensor, Tensor)",
+    lambda x, weight, *_: (_like(x, weight.shape[-1]), _like(x.select(-3, 0), x.shape[-1])),
+)
 
 
 class Unroll(torch.autograd.Function):
@@ -132,8 +140,8 @@ class Unroll(torch.autograd.Function):
     @staticmethod
     def forward(
         drive: Tensor, weight: Tensor, memory: Tensor, keep: Tensor, advance: Tensor
-    ) -> Tensor:
-        return _forwards(drive, weight, memory, keep, advance)  # type: ignore[no-any-return]
+    ) -> Any:
+        return _run_forwards(drive, weight, memory, keep, advance)
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -146,13 +154,20 @@ class Unroll(torch.autograd.Function):
 
 
 class _UnrollGradient(torch.autograd.Function):
-    """From the incoming gradient and `Unroll`'s inputs and output, its first three gradients."""
+    """`Unroll`'s backward pass, as a function that has a gradient of its own."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(*given: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        incoming, drive, weight, first, keep, advance, memories = given
+    def forward(
+        incoming: Tensor,
+        drive: Tensor,
+        weight: Tensor,
+        first: Tensor,
+        keep: Tensor,
+        advance: Tensor,
+        memories: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
         # Every step's local derivatives at once, which leaves the loop only the chain rule.
         hidden, cell = (torch.cat([first[None], memories[:-1]]) * keep).chunk(2, -1)
         write, forget, read, candidate = _gates(drive + hidden @ weight)
@@ -165,7 +180,7 @@ class _UnrollGradient(torch.autograd.Function):
             read * (1 - output.square()),
             forget,
         ]
-        of_drive, of_first = _backwards(incoming, weight, torch.cat(slopes, -1), keep, advance)
+        of_drive, of_first = _run_backwards(incoming, weight, torch.cat(slopes, -1), keep, advance)
         return of_drive, hidden.flatten(0, 1).mT @ of_drive.flatten(0, 1), of_first
 
     @staticmethod

@@ -8,6 +8,7 @@ algorithm reads the same with or without images, masks, memory or a shared trunk
 """
 
 import copy
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ from purerl.nets.inputs import Inputs
 from purerl.nets.lstm import History
 from purerl.nets.modules import Weights, apply, holding, initializing, weights_of
 from purerl.nets.purity import random_observations, require_no_training_layers, require_repeatable
-from purerl.nets.towers import Tower, UserTower
+from purerl.nets.towers import Tower
 from purerl.nets.user import UserModule
 
 LOG_STD_RANGE = (-20.0, 2.0)
@@ -72,8 +73,8 @@ class Networks:
         self.shared = "trunk" in self.networks
         self._held: dict[str, tuple[Params, nn.Module]] = {}
         with initializing(0):
-            self.modules = self._build()
-            own = _user_modules(self.modules)
+            self.modules = {name: towers[0] for name, towers in self._build().items()}
+            own = _user_modules(self.modules.values())
             self.vmap_obstacle = next(filter(None, (each.vmap_obstacle() for each in own)), None)
             self._copyable = all(each.survives_copying() for each in own)
         self._training = {
@@ -85,17 +86,17 @@ class Networks:
         self.memory_widths = {
             name: 2 * net.memory * (each.copies or 1)
             for name, each in sorted(self.networks.items(), key=lambda pair: not pair[1].acts)
-            if self.modules[name].lstm is not None
+            if net.memory and (name == "trunk" or not self.shared)
         }
         """Those that acting needs come first."""
 
     def require_pure(self) -> None:
         """Refuse a module that is not a function of its input and weights, or has no gradient."""
-        own = twins = _user_modules(self.modules)
+        own = twins = _user_modules(self.modules.values())
         if any(each.drew_outside_torch for each in own):
             with initializing(0), seeded(1):
                 torch.default_generator.manual_seed(0)
-                twins = _user_modules(self._build())
+                twins = _user_modules(towers[0] for towers in self._build().values())
         with initializing(0):
             for module, twin in zip(own, twins, strict=True):
                 module.require_pure(twin)
@@ -106,11 +107,9 @@ class Networks:
         """Fresh trained and frozen weights. An ensemble's are stacked along a first axis."""
         params, frozen = {}, {}
         with initializing(seed):
-            built: dict[str, Tower | UserTower] = {}
-            for name, network in self.networks.items():
-                towers = [self._tower(name, built) for _ in range(network.copies or 1)]
-                built[name], weights = towers[0], [weights_of(tower) for tower in towers]
-                params[name], frozen[name] = tree_stack(weights) if network.copies else weights[0]
+            for name, towers in self._build(ensembles=True).items():
+                weights, stacked = [*map(weights_of, towers)], self.networks[name].copies
+                params[name], frozen[name] = tree_stack(weights) if stacked else weights[0]
             if "actor" in params and self.spec.continuous and not self.heads.state_dependent_std:
                 params["actor"][LOG_STD] = torch.zeros(self.spec.continuous)
         return params, frozen
@@ -191,21 +190,17 @@ class Networks:
         self, params: Params, output: Tensor, mask: Tensor | None
     ) -> ActionDistribution:
         """The policy that an output of the actor stands for."""
-        size, logits_from = self.spec.continuous, output.shape[-1] - self.spec.choices
-        continuous: Gaussian | SquashedGaussian | None = None
-        if size:
-            own = not self.heads.state_dependent_std
-            log_std = (
-                params["actor"][LOG_STD]
-                if own
-                else output[..., size:logits_from].clamp(*LOG_STD_RANGE)
-            )
-            gaussian = Gaussian(output[..., :size], log_std)
-            continuous = SquashedGaussian(gaussian) if self.heads.squashed else gaussian
-        if not self.spec.branches:
-            return ActionDistribution(continuous, None)
-        discrete = Categorical.of(output[..., logits_from:], self.spec.branches, mask)
-        return ActionDistribution(continuous, discrete)
+        size, branches = self.spec.continuous, self.spec.branches
+        logits_from = output.shape[-1] - self.spec.choices
+        discrete = Categorical.of(output[..., logits_from:], branches, mask) if branches else None
+        if not size:
+            return ActionDistribution(None, discrete)
+        if self.heads.state_dependent_std:
+            log_std = output[..., size:logits_from].clamp(*LOG_STD_RANGE)
+        else:
+            log_std = params["actor"][LOG_STD]
+        base = Gaussian(output[..., :size], log_std)
+        return ActionDistribution(SquashedGaussian(base) if self.heads.squashed else base, discrete)
 
     def value(self, params: Params, view: View) -> Tensor:
         """`[..., streams]`."""
@@ -239,10 +234,10 @@ class Networks:
             raise PurerlError(f"There is no network {name}. {suggestion(name, self.networks)}")
         memory, count = view.memory.get(name), self.networks[name].copies
         if name in self._held and self._held[name][0] is params[name] and not training:
-            return self._held[name][1](view.inputs, memory, view.history, action, only_memory), {}
+            return self._held[name][1](view.inputs, action, memory, view.history, only_memory), {}
 
         def run(own: Weights, frozen: Weights, more: Weights) -> Any:
-            given = view.inputs, more.get("memory"), view.history, more.get("action"), only_memory
+            given = view.inputs, more.get("action"), more.get("memory"), view.history, only_memory
             if not training:
                 return apply(self.modules[name], own, frozen, *given, tied=self._tied)[0], {}
             # A layer may write into its buffers.
@@ -256,22 +251,25 @@ class Networks:
         own = {key: value for key, value in params[name].items() if key != LOG_STD}
         loop = self.vmap_obstacle or torch.compiler.is_exporting()  # vmap would fix the batch size.
         mapped = map_over(run, count, vmap=not loop) if count else run
-        return mapped(own, view.frozen[name], more)
+        return mapped(own, view.frozen[name], more)  # type: ignore[no-any-return]
 
-    def _build(self) -> dict[str, Tower | UserTower]:
-        built: dict[str, Tower | UserTower] = {}
-        for name in self.networks:
-            built[name] = self._tower(name, built)
+    def _build(self, ensembles: bool = False) -> dict[str, list[Tower | UserModule]]:
+        """Each network's module, or with `ensembles` one for each of its copies."""
+        spec, net, inputs = self.spec, self.net, self.inputs
+
+        def tower(whole: Any, network: Network) -> Tower | UserModule:
+            if whole:
+                return UserModule(whole, spec, inputs, network.outputs, network.action_size)
+            if "trunk" in built:
+                return Tower(built["trunk"][0].features, network, net, self.heads)
+            encoder = UserModule(net.encoder, spec, inputs) if net.encoder else Encoder(inputs, net)
+            return Tower(encoder, network, net, self.heads)
+
+        built: dict[str, list[Tower | UserModule]] = {}
+        for name, network in self.networks.items():
+            count = max(1, network.copies * ensembles)
+            built[name] = [tower(self._whole.get(name), network) for _ in range(count)]
         return built
-
-    def _tower(self, name: str, built: dict[str, Tower | UserTower]) -> Tower | UserTower:
-        spec, net, inputs, network = self.spec, self.net, self.inputs, self.networks[name]
-        if name in self._whole:
-            return UserTower(self._whole[name], spec, inputs, network.outputs, network.action_size)
-        if "trunk" in built:
-            return Tower(built["trunk"].features, network, net, self.heads)
-        encoder = UserModule(net.encoder, spec, inputs) if net.encoder else Encoder(inputs, net)
-        return Tower(encoder, network, net, self.heads)
 
     def _require_pure_tower(self, name: str) -> None:
         tower, size = self.modules[name], self.networks[name].action_size
@@ -279,9 +277,9 @@ class Networks:
         require_no_training_layers(f"The network {name}", self._training[name], fix)
         seen = self.inputs.scaled(random_observations(self.spec, 2))
         below = torch.randn(2, self.modules["trunk"].features) if self.shared else seen
-        given = below, None, None, torch.randn(2, size) if size else None, False
+        given = below, torch.randn(2, size) if size else None, None, None, False
         require_repeatable(f"The network {name}", tower, lambda *w: apply(tower, *w, *given)[0])
 
 
-def _user_modules(modules: dict[str, Tower | UserTower]) -> list[UserModule]:
-    return [m for top in modules.values() for m in top.modules() if isinstance(m, UserModule)]
+def _user_modules(towers: Iterable[nn.Module]) -> list[UserModule]:
+    return [each for tower in towers for each in tower.modules() if isinstance(each, UserModule)]

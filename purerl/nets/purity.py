@@ -3,10 +3,9 @@
 Compiling runs a module's Python once, so whatever else it depends on would silently be frozen.
 """
 
-import contextlib
 import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,9 +21,8 @@ from purerl.nets.modules import Weights, weights_of
 
 UNREPEATABLE = {"torch.nn.modules.batchnorm", "torch.nn.modules.dropout"}
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
-REPEATS = 4
+REPEATS = range(4)
 DRAWS = "draws random numbers when it is called"
-USUAL_FIX = "Remove it, use LayerNorm, or call .eval() on it."
 LATER_COUNTS = (1, 1_001, 1_000_000_007)
 Call = Callable[[Weights, Weights], Tensor]
 """A module's output on a fixed input, from its trained and its frozen weights."""
@@ -60,7 +58,7 @@ def python_generators() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
 
 
-def require_no_training_layers(name: str, module: nn.Module, fix: str = USUAL_FIX) -> None:
+def require_no_training_layers(name: str, module: nn.Module, fix: str) -> None:
     for path, layer in module.named_modules():
         kind, homes = type(layer).__name__, {base.__module__ for base in type(layer).__mro__}
         if homes & UNREPEATABLE and layer.training and getattr(layer, "p", 1):
@@ -70,13 +68,12 @@ def require_no_training_layers(name: str, module: nn.Module, fix: str = USUAL_FI
             )
 
 
-@contextlib.contextmanager
-def forbidding_effects(name: str, module: nn.Module) -> Iterator[None]:
-    """For a direct call, which can also replace a buffer or draw only the first time."""
-    generator, (_, before) = torch.get_rng_state(), weights_of(module)
-    yield
-    refuse(name, None if torch.equal(generator, torch.get_rng_state()) else DRAWS)
-    _require_same_buffers(name, before, weights_of(module)[1])
+def watching(module: nn.Module, call: Callable[[], Any]) -> tuple[Any, str | None]:
+    """The result of a call, and what it changed of the generators or the module's buffers."""
+    generators, (_, before) = _generator_states(module), weights_of(module)
+    result = call()
+    drew = generators != _generator_states(module)
+    return result, DRAWS if drew else _changed_buffer(before, weights_of(module)[1])
 
 
 def refuse(name: str, fault: str | None) -> None:
@@ -90,11 +87,10 @@ def refuse(name: str, fault: str | None) -> None:
 def require_repeatable(name: str, module: nn.Module, call: Call) -> None:
     (trained, frozen), (_, buffers) = moved_weights(module), weights_of(module)
     first = call(trained, frozen).clone()
-    generators, counts = _generator_states(module), _numbers(module)
-    same = [agree(first, call(trained, frozen)) for _ in range(REPEATS)]
-    refuse(name, None if generators == _generator_states(module) else DRAWS)
-    _require_same_buffers(name, buffers, frozen)
-    if not all(same):
+    counts = _numbers(module)
+    outputs, fault = watching(module, lambda: [call(trained, frozen).clone() for _ in REPEATS])
+    refuse(name, fault or _changed_buffer(buffers, frozen))
+    if not all(agree(first, output) for output in outputs):
         refuse(name, "draws random numbers or keeps state: the same input gave different outputs")
     for (layer, key), count in _numbers(module).items():
         # Counting calls is harmless, unless the output comes to depend on the count.
@@ -105,10 +101,11 @@ def require_repeatable(name: str, module: nn.Module, call: Call) -> None:
             setattr(layer, key, count)
 
 
-def _require_same_buffers(name: str, before: Weights, after: Weights) -> None:
+def _changed_buffer(before: Weights, after: Weights) -> str | None:
     for key, value in after.items():
         if key not in before or not torch.equal(before[key], value):
-            refuse(name, f"changes its own buffers ({key}) when called, as spectral_norm does")
+            return f"changes its own buffers ({key}) when it is called, as spectral_norm does"
+    return None
 
 
 def _numbers(module: nn.Module) -> dict[tuple[nn.Module, str], float]:
@@ -134,17 +131,17 @@ def _generator_states(module: nn.Module) -> list[bytes]:
     ]
 
 
-def require_gradient(name: str, module: nn.Module, call: Callable[..., Tensor], *more: Any) -> None:
-    """`call` takes the weights and `more`, which needs a gradient too.
+def require_gradient(name: str, module: nn.Module, call: Any, seen: Any, *action: Tensor) -> None:
+    """`call` takes the weights, an observation and any action, which needs a gradient too.
 
     No backward pass runs here: where torch knows of a GPU, forks could take none after it.
     """
-    trained, frozen = weights_of(module)
+    (trained, frozen), more = weights_of(module), tuple(map(torch.clone, action))
     try:
-        torch.func.vjp(lambda own, rest: call(own, frozen, *rest), trained, more)
+        torch.func.vjp(lambda own, rest: call(own, frozen, seen, *rest), trained, more)
         leaves = [leaf.requires_grad_() for leaf in tree_leaves((trained, more))]
         with torch.enable_grad(), _Conversions() as conversions:
-            reached = _leaves_behind(call(trained, frozen, *more))
+            reached = _leaves_behind(call(trained, frozen, seen, *more))
     except Exception as error:
         raise PurerlError(
             f"torch.func cannot take the gradient of {name} ({first_line(error)}). In forward, "

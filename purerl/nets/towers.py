@@ -61,9 +61,9 @@ class Tower(nn.Module):
     def forward(
         self,
         given: Observation | Tensor,
+        action: Tensor | None,
         memory: Tensor | None,
         history: History | None,
-        action: Tensor | None,
         only_memory: bool,
     ) -> Tensor:
         """The output, or else the memory after each step."""
@@ -82,17 +82,6 @@ class Tower(nn.Module):
         if action is not None and self.mixer is not None:
             features = self.mixer(torch.cat([features, action], -1))
         return self.head(features)  # type: ignore[no-any-return]
-
-
-class UserTower(UserModule):
-    """The user's whole actor or critic."""
-
-    lstm = None
-
-    def forward(  # type: ignore[override]
-        self, given: Observation, memory: None, history: History, action: Tensor | None, _: bool
-    ) -> Tensor:
-        return super().forward(given, action)
 
 
 def _orthogonal_init(module: nn.Module | None, gain: float) -> None:

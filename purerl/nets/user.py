@@ -24,35 +24,30 @@ class UserModule(nn.Module):
     """Calls the user's module on a copy of one flat batch, nested as the observation space is."""
 
     def __init__(
-        self,
-        code: Any,
-        spec: Spec,
-        inputs: Inputs,
-        outputs: int | None = None,
-        action_size: int = 0,
+        self, code: Any, spec: Spec, inputs: Inputs, outputs: int = 0, action_size: int = 0
     ) -> None:
         super().__init__()
         self.name, self.space, self.inputs = name_of(code), spec.observation_space, inputs
         build = find_class(code, nn.Module) if isinstance(code, str) else code
-        arguments = () if outputs is None else (spec.action_space, outputs)
+        arguments = (spec.action_space, outputs) if outputs else ()
         before = purity.python_generators()
         self.module: nn.Module = build(spec.observation_space, *arguments)
-        built = purity.python_generators()
+        self.drew_outside_torch = before != purity.python_generators()
         _keep_loose_tensors(self.module)
-        purity.require_no_training_layers(self.name, self.module)
+        fix = "Remove it, use LayerNorm, or call .eval() on it."
+        purity.require_no_training_layers(self.name, self.module, fix)
 
         action = (torch.full((PROBE_BATCH, action_size), 0.5),) if action_size else ()
         example = (inputs.scaled(purity.random_observations(spec, PROBE_BATCH)), *action)
         self._example: tuple[Any, ...] = tree_map(torch.zeros_like, example)
         self.features = self._probe(outputs)
-        self.drew_outside_torch = before != built
-        self._drew_when_called = built != purity.python_generators()
         # It may insist on a form of input that its space does not tell.
         with contextlib.suppress(Exception), torch.no_grad():
-            self._with_weights(*weights_of(self.module), example)
+            self._with_weights(*weights_of(self.module), *example)
             self._example = example
 
-    def forward(self, scaled: Observation, action: Tensor | None = None) -> Tensor:
+    def forward(self, scaled: Observation, action: Tensor | None = None, *_: Any) -> Tensor:
+        """As a whole network it is called as a `Tower` is, but has no memory."""
         leading = self.inputs.leading_shape(scaled)
         flat = [value.reshape(-1, *value.shape[len(leading) :]) for value in scaled]
         extra = () if action is None else (action.reshape(-1, action.shape[-1]),)
@@ -60,10 +55,7 @@ class UserModule(nn.Module):
 
     def require_pure(self, twin: "UserModule") -> None:
         """Refuse what would fail, or silently go wrong, in training. `twin` had other draws."""
-        scaled, *action = self._example
-        purity.refuse(self.name, purity.DRAWS if self._drew_when_called else None)
-        with torch.no_grad(), purity.forbidding_effects(self.name, self.module):
-            self._on_copies(*self._example)
+        purity.refuse(self.name, self._first_effect or self._watched_call()[1])
         purity.require_repeatable(self.name, self.module, self._with_weights)
         weights = purity.moved_weights(self.module)
         if not purity.agree(twin._with_weights(*weights), self._with_weights(*weights)):
@@ -71,16 +63,11 @@ class UserModule(nn.Module):
                 f"{self.name} keeps random numbers outside its tensors, where they would neither "
                 "follow the run's seed nor be saved. Keep them in a parameter or a buffer."
             )
-        purity.require_gradient(
-            self.name,
-            self.module,
-            lambda trained, frozen, *own: self._with_weights(trained, frozen, (scaled, *own)),
-            *map(torch.clone, action),
-        )
+        purity.require_gradient(self.name, self.module, self._with_weights, *self._example)
 
     def vmap_obstacle(self) -> str | None:
         """Why several copies of the module cannot run as one, if they cannot."""
-        stacked = tree_stack([(*weights_of(self.module), self._example)] * 2)
+        stacked = tree_stack([(*weights_of(self.module), *self._example)] * 2)
         try:
             with warnings.catch_warnings(action="ignore"):
                 torch.vmap(self._with_weights)(*stacked)
@@ -106,7 +93,7 @@ class UserModule(nn.Module):
         with _unoptimized_scripts():
             return (self.module if module is None else module)(*given)  # type: ignore[no-any-return]
 
-    def _with_weights(self, trained: Weights, frozen: Weights, given: Any = None) -> Tensor:
+    def _with_weights(self, trained: Weights, frozen: Weights, *given: Any) -> Tensor:
         # A script module takes other weights only as a part of a plain one.
         parent = _Parent([self.module])
         own, fixed = ({f"0.{key}": value for key, value in w.items()} for w in (trained, frozen))
@@ -115,17 +102,23 @@ class UserModule(nn.Module):
         )
 
     @torch.no_grad()
-    def _probe(self, outputs: int | None) -> int:
+    def _watched_call(self) -> tuple[Any, str | None]:
+        return purity.watching(self.module, lambda: self._on_copies(*self._example))
+
+    @torch.no_grad()
+    def _probe(self, outputs: int) -> int:
         """Call the module once, to make its lazy weights and to learn its width.
 
         Loading a run comes through here too, so a stricter check belongs in `require_pure`.
         """
         if any(map(nn.parameter.is_lazy, self.module.parameters())):
             self._on_copies(*self._example)
-        with purity.forbidding_effects(self.name, self.module):
-            result = self._on_copies(*self._example)
+        before = [torch.get_rng_state(), *map(torch.clone, self.module.buffers())]
+        result, self._first_effect = self._watched_call()
+        if not all(map(torch.equal, before, [torch.get_rng_state(), *self.module.buffers()])):
+            purity.refuse(self.name, self._first_effect)
         shape = tuple(result.shape) if isinstance(result, Tensor) else ()
-        if len(shape) != 2 or shape[0] != PROBE_BATCH or outputs not in (None, shape[1]):
+        if len(shape) != 2 or shape[0] != PROBE_BATCH or outputs not in (0, shape[1]):
             raise PurerlError(
                 f"{self.name} must return a tensor of shape [batch, {outputs or 'features'}], but "
                 f"for a batch of {PROBE_BATCH} it returned {list(shape) or type(result).__name__}."

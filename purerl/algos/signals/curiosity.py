@@ -70,8 +70,5 @@ class Curiosity(RewardSignal):
         numbers: Numbers,
     ) -> tuple[Tensor, Metrics]:
         forward, inverse = (masked_mean(error, batch.valid) for error in model(batch))
-        weight = numbers["forward_weight"]
-        return weight * forward + (1 - weight) * inverse, {
-            "forward_loss": forward,
-            "inverse_loss": inverse,
-        }
+        loss = numbers["forward_weight"] * forward + (1 - numbers["forward_weight"]) * inverse
+        return loss, {"forward_loss": forward, "inverse_loss": inverse}

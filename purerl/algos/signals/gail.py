@@ -37,10 +37,8 @@ class Discriminator(nn.Module):
         super().__init__()
         self.spec, self.use_actions = spec, settings.use_actions
         self.encoder = Encoder(inputs, net)
-        widths = (
-            self.encoder.features + (spec.continuous + spec.choices) * self.use_actions,
-            *settings.hidden,
-        )
+        action_size = (spec.continuous + spec.choices) * self.use_actions
+        widths = (self.encoder.features + action_size, *settings.hidden)
         self.mlp = mlp(widths, "swish")
         self.bottleneck = nn.Linear(widths[-1], 2 * BOTTLENECK) if settings.vail else None
         self.head = nn.Linear(BOTTLENECK if settings.vail else widths[-1], 1)
@@ -51,9 +49,8 @@ class Discriminator(nn.Module):
         return getattr(self, method)(*arguments)
 
     def sample_of(self, batch: Batch) -> Sample:
-        return batch.observation, action_features(
-            self.spec, batch.action
-        ) if self.use_actions else None
+        action = action_features(self.spec, batch.action) if self.use_actions else None
+        return batch.observation, action
 
     def judge(self, sample: Sample, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The logit of "expert", and the bottleneck's KL from a standard normal."""
@@ -92,10 +89,8 @@ class GAIL(RewardSignal):
         return Discriminator(spec, inputs, net, self)
 
     def noise(self, time: int, sequences: int) -> dict[str, Draw]:
-        bottleneck = (
-            {"bottleneck": Draw("normal", (2, time, sequences, BOTTLENECK))} if self.vail else {}
-        )
-        return {"mix": Draw("uniform", (time, sequences))} | bottleneck
+        bottleneck = {"bottleneck": Draw("normal", (2, time, sequences, BOTTLENECK))}
+        return {"mix": Draw("uniform", (time, sequences))} | (bottleneck if self.vail else {})
 
     def reward(self, model: Model, statistics: Any, batch: Batch, numbers: Numbers) -> Tensor:
         """`-log(1 - D)`, and at termination all that the absorbing state will ever pay."""
@@ -119,16 +114,12 @@ class GAIL(RewardSignal):
         expert_logit, expert_kl = model("judge", expert, expert_noise)
         policy_logit, policy_kl = model("judge", policy, policy_noise)
         absorbing = model("absorbing_logit")
-        loss = masked_mean(
-            softplus(-expert_logit) + demos.terminated * softplus(-absorbing), demos.valid
-        )
-        loss = loss + masked_mean(
-            softplus(policy_logit) + batch.terminated * softplus(absorbing), batch.valid
-        )
+        of_expert = softplus(-expert_logit) + demos.terminated * softplus(-absorbing)
+        of_policy = softplus(policy_logit) + batch.terminated * softplus(absorbing)
+        loss = masked_mean(of_expert, demos.valid) + masked_mean(of_policy, batch.valid)
 
-        penalty = masked_mean(
-            self._slope_error(model, expert, policy, noise["mix"]), batch.valid & demos.valid
-        )
+        slope_error = self._slope_error(model, expert, policy, noise["mix"])
+        penalty = masked_mean(slope_error, batch.valid & demos.valid)
         kl = (masked_mean(expert_kl, demos.valid) + masked_mean(policy_kl, batch.valid)) / 2
         total = loss + numbers["gradient_penalty"] * penalty + model("kl_multiplier") * kl
         return total, {
@@ -155,7 +146,5 @@ class GAIL(RewardSignal):
         slopes = torch.func.grad(
             lambda leaves: model("judge", tree_replace(mixed, leaves))[0].sum()
         )(tree_leaves(mixed))
-        norm = (
-            torch.cat([slope.flatten(2) for slope in slopes], -1).square().sum(-1) + 1e-8
-        ).sqrt()
-        return (norm - 1).square()
+        square = torch.cat([slope.flatten(2) for slope in slopes], -1).square().sum(-1)
+        return ((square + 1e-8).sqrt() - 1).square()

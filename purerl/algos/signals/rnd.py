@@ -2,7 +2,6 @@
 
 from typing import ClassVar, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from purerl.algos.signals.base import Embedding, Model, RewardSignal
@@ -45,9 +44,8 @@ class RND(RewardSignal):
         return Distillation(*(Embedding(inputs, net, self.hidden, self.features) for _ in range(2)))
 
     def statistics(self, inputs: Inputs) -> Statistics:
-        return Statistics(
-            tuple(Moments.empty(each.float_shape) for each in inputs.each), Moments.empty()
-        )
+        observations = tuple(Moments.empty(each.float_shape) for each in inputs.each)
+        return Statistics(observations, Moments.empty())
 
     def error(self, model: Model, statistics: Statistics, batch: Batch) -> Tensor:
         """The predictor's squared error on the normalised next observation."""
@@ -57,9 +55,8 @@ class RND(RewardSignal):
     def reward(
         self, model: Model, statistics: Statistics, batch: Batch, numbers: Numbers
     ) -> Tensor:
-        return torch.clamp(
-            self.error(model, statistics, batch) / statistics.errors.magnitude(), max=CLIP
-        )
+        error = self.error(model, statistics, batch)
+        return (error / statistics.errors.magnitude()).clamp(max=CLIP)
 
     def loss(
         self,

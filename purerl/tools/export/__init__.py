@@ -38,13 +38,8 @@ class Exported:
 
     def __str__(self) -> str:
         lines = [f"in   {each}" for each in self.inputs] + [f"out  {each}" for each in self.outputs]
-        return "\n".join(
-            [
-                *lines,
-                *self.notes,
-                f"Wrote {self.path} (opset {self.opset}), checked against onnxruntime.",
-            ]
-        )
+        wrote = f"Wrote {self.path} (opset {self.opset}), checked against onnxruntime."
+        return "\n".join([*lines, *self.notes, wrote])
 
 
 def export_policy(
@@ -116,14 +111,8 @@ def _convert(graph: Layout) -> Any:
         logging.disable(before)
     assert program is not None
     model = program.model_proto
-    graph_parts = (
-        model.graph.node,
-        model.graph.input,
-        model.graph.output,
-        model.graph.value_info,
-        model.graph.initializer,
-    )
-    for part in (model.graph, *(each for parts in graph_parts for each in parts)):
+    top = model.graph
+    for part in (top, *top.node, *top.input, *top.output, *top.value_info, *top.initializer):
         del part.metadata_props[:]  # They hold stack traces, with this machine's paths.
     return model
 

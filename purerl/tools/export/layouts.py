@@ -60,21 +60,15 @@ class DefaultLayout(Layout):
         parts = [".".join(map(str, ("action", *part.path))) for part in self.spec.parts]
         self.output_names = parts + ["next_memory"] * bool(self.memory_width)
         self.takes_mask = self.spec.mask_source in ("method", "info")
-        taken = {
-            *self.output_names,
-            *["mask"] * self.takes_mask,
-            *["memory"] * bool(self.memory_width),
-        }
+        extras = ["mask"] * self.takes_mask + ["memory"] * bool(self.memory_width)
+        taken = {*self.output_names, *extras}
         names = (field.name("observation") for field in self.spec.fields)
         self.field_names = [f"observation.{name}" if name in taken else name for name in names]
 
     def feed(self, observation: tuple[Array, ...], mask: Array, memory: Array) -> Arrays:
         inputs = dict(zip(self.field_names, observation, strict=True))
-        return (
-            inputs
-            | ({"mask": mask} if self.takes_mask else {})
-            | ({"memory": memory} if self.memory_width else {})
-        )
+        inputs |= {"mask": mask} if self.takes_mask else {}
+        return inputs | ({"memory": memory} if self.memory_width else {})
 
     def expect(self, parts: list[Array], memory: Array) -> Arrays:
         return dict(zip(self.output_names, [*parts, memory], strict=False))
@@ -83,11 +77,8 @@ class DefaultLayout(Layout):
         count = len(self.spec.fields)
         observation, mask = inputs[:count], inputs[count] if self.takes_mask else None
         if self.spec.mask_source == "observation":
-            pieces = [
-                x.flatten(1)
-                for f, x in zip(self.spec.fields, observation, strict=True)
-                if f.path[0] == MASK_KEY
-            ]
+            pairs = zip(self.spec.fields, observation, strict=True)
+            pieces = [x.flatten(1) for field, x in pairs if field.path[0] == MASK_KEY]
             mask = torch.cat(pieces, 1).float() != 0
         action, memory = self.act(observation, mask, inputs[-1] if self.memory_width else None)
         return *environment_action(self.spec, action), *memory
@@ -98,28 +89,20 @@ class UnityLayout(Layout):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
-        self.kinds = ["continuous"] * bool(self.spec.continuous) + ["discrete"] * bool(
-            self.spec.branches
-        )
+        sizes = {"continuous": self.spec.continuous, "discrete": self.spec.choices}
+        self.kinds = [kind for kind, size in sizes.items() if size]
         patterns = ("{}_actions", "deterministic_{}_actions", "{}_action_output_shape")
         actions = [pattern.format(kind) for kind in self.kinds for pattern in patterns]
-        self.output_names = [
-            "version_number",
-            "memory_size",
-            *actions,
-            *["recurrent_out"] * bool(self.memory_width),
-        ]
+        memory = ["recurrent_out"] * bool(self.memory_width)
+        self.output_names = ["version_number", "memory_size", *actions, *memory]
 
     def feed(self, observation: tuple[Array, ...], mask: Array, memory: Array) -> Arrays:
-        inputs = {}
-        for index, (each, raw) in enumerate(
-            zip(self.policy.agent.nets.inputs.each, observation, strict=True)
-        ):
+        inputs, fields = {}, self.policy.agent.nets.inputs.each
+        for index, (each, raw) in enumerate(zip(fields, observation, strict=True)):
             raw = np.moveaxis(raw, -1, -3) if each.layout in ("hwc", "nhwc") else raw
             shape = each.float_shape if each.layout else (each.field.size,)
-            inputs[f"obs_{index}"] = (raw.reshape(len(raw), *shape) / each.pixel_scale).astype(
-                np.float32
-            )
+            scaled = raw.reshape(len(raw), *shape) / each.pixel_scale
+            inputs[f"obs_{index}"] = scaled.astype(np.float32)
         if self.spec.branches:
             inputs["action_masks"] = mask.astype(np.float32)
         return inputs | ({"recurrent_in": memory[:, None]} if self.memory_width else {})
@@ -152,11 +135,8 @@ class UnityLayout(Layout):
 
         outputs = [torch.tensor([UNITY_VERSION]), torch.tensor([float(self.memory_width)])]
         if spec.continuous:
-            outputs += [
-                self._continuous(sampled),
-                self._continuous(deterministic),
-                torch.tensor([float(spec.continuous)]),
-            ]
+            outputs += [self._continuous(action) for action in (sampled, deterministic)]
+            outputs.append(torch.tensor([float(spec.continuous)]))
         if spec.branches:
             outputs += [action[:, spec.continuous :].long() for action in (sampled, deterministic)]
             outputs.append(torch.tensor([[float(size) for size in spec.branches]]))

@@ -33,15 +33,8 @@ def _older_nodes(onnx: Any, node: Any, constants: dict[str, Any], graph: Any) ->
     if node.op_type.startswith("Reduce") and all(name in constants for name in node.input[1:]):
         given = [onnx.numpy_helper.to_array(constants[name]).tolist() for name in node.input[1:]]
         axes = {"axes": given[0]} if given else {}
-        return [
-            make(
-                node.op_type,
-                node.input[:1],
-                node.output,
-                keepdims=attributes.get("keepdims", 1),
-                **axes,
-            )
-        ]
+        keep = attributes.get("keepdims", 1)
+        return [make(node.op_type, node.input[:1], node.output, keepdims=keep, **axes)]
     if node.op_type == "Split":
         return [make("Split", node.input, node.output, axis=attributes.get("axis", 0))]
     if node.op_type == "LayerNormalization" and attributes.get("axis", -1) == -1:
@@ -49,11 +42,8 @@ def _older_nodes(onnx: Any, node: Any, constants: dict[str, Any], graph: Any) ->
         mean, centred, square, variance, eps, padded, spread, unit, scaled = (
             f"{node.output[0]}.{k}" for k in range(9)
         )
-        graph.initializer.append(
-            onnx.helper.make_tensor(
-                eps, onnx.TensorProto.FLOAT, [], [attributes.get("epsilon", 1e-5)]
-            )
-        )
+        epsilon = [attributes.get("epsilon", 1e-5)]
+        graph.initializer.append(onnx.helper.make_tensor(eps, onnx.TensorProto.FLOAT, [], epsilon))
         return [
             make("ReduceMean", [value], [mean], axes=[-1]),
             make("Sub", [value, mean], [centred]),

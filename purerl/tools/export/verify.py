@@ -48,9 +48,8 @@ def verify(model: bytes, graph: Layout) -> None:
                 f"onnxruntime cannot run the exported policy, so nothing was written: {error}"
             ) from None
         outputs = dict(zip(graph.output_names, results, strict=True))
-        for name, wanted in graph.expect(
-            *_python_answers(policy, observation, mask, memory)
-        ).items():
+        answers = _python_answers(policy, observation, mask, memory)
+        for name, wanted in graph.expect(*answers).items():
             scale = max(1.0, np.abs(wanted.astype(float)).max()) if wanted.dtype.kind == "f" else 0
             if outputs[name].shape != wanted.shape or not np.allclose(
                 outputs[name], wanted, 0, TOLERANCE * scale
