@@ -13,6 +13,7 @@ from pathlib import Path
 from scores import RECIPES, figure, train
 
 import purerl
+from purerl.runs.reading import read_experiment
 from purerl.tools.playback import Playback
 from purerl.training.evaluation import play_episodes
 
@@ -34,7 +35,8 @@ def row(*cells):
 
 
 def random_return(run, team=None, given_again=None):
-    playback = Playback(run.path, given_again or {}, team=team)
+    changes = given_again or {}
+    playback = Playback(read_experiment(run, changes, with_env=True), changes, team=team)
     evaluation = play_episodes(playback.task, playback.team, None, 100, seed=0, max_steps=10_000)
     return evaluation.summary()["return_mean"]
 

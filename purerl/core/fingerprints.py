@@ -1,8 +1,8 @@
 """Digests of Python objects: of their values, and of the user's code that they can reach.
 
 Definitions are read from the objects that will run, so a notebook's count, and the rest of a script
-does not. A module of the user's also counts whole, as code has many ways to reach into one. Comments
-and layout never count.
+does not. A module of the user's also counts whole, as code has many ways to reach into one.
+Comments and layout never count.
 """
 
 import ast

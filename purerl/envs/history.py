@@ -7,13 +7,15 @@ import copy
 import io
 import pickle
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import optree
-from gymnasium import wrappers
+from gymnasium import ObservationWrapper, wrappers
+from gymnasium.spaces import flatdim
 from gymnasium.vector import VectorEnv
 
 from purerl.core.generators import seeded
@@ -21,6 +23,7 @@ from purerl.envs.layers import in_copies, is_game, layers, runs_user_code
 
 NORMALIZERS = (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation)
 EARLIER_STEPS = 10
+WARM_UP_STEPS = 1_100  # For a small observation, as a normaliser may wait for enough of them.
 LATER_STEPS = 130  # By then, a stack of frames has dropped the earlier episode.
 
 
@@ -41,6 +44,10 @@ class _Stub:
     def __init__(self, env: Any) -> None:
         for name in ("observation_space", "action_space", "metadata"):
             setattr(self, name, copy.deepcopy(getattr(env, name)))
+        plain = int | float | str | np.ndarray | np.generic
+        vars(self).update(
+            {k: copy.copy(v) for k, v in vars(env.unwrapped).items() if isinstance(v, plain)}
+        )
         self.unwrapped, self.np_random = self, np.random.default_rng(0)
         self.observation: Any = None
         self._no: Any = False
@@ -48,10 +55,16 @@ class _Stub:
             self.num_envs, self._no = env.num_envs, np.zeros(env.num_envs, bool)
 
     def reset(self, **_: Any) -> tuple[Any, Any]:
-        return copy.deepcopy(self.observation), {}
+        return copy.deepcopy(self.observation), defaultdict(float)
 
     def step(self, action: Any) -> tuple[Any, ...]:
-        return copy.deepcopy(self.observation), 0.0 * self._no, self._no, self._no, {}
+        return (
+            copy.deepcopy(self.observation),
+            0.0 * self._no,
+            self._no,
+            self._no,
+            defaultdict(float),
+        )
 
 
 def _remembers(wrapper: Any) -> bool:
@@ -81,8 +94,11 @@ def _last_observation(wrapper: Any, seed: int) -> Any:
             yield _flat(clone.step(action.sample())[0])
 
     with seeded(0):
-        earlier = episode(seed, EARLIER_STEPS)
-        if all(np.array_equal(next(earlier), _flat(stub.observation)) for _ in range(3)):
+        is_long = isinstance(wrapper, ObservationWrapper) and flatdim(shown) < WARM_UP_STEPS
+        earlier = episode(seed, WARM_UP_STEPS if is_long else EARLIER_STEPS)
+        if not is_long and all(
+            np.array_equal(next(earlier), _flat(stub.observation)) for _ in range(3)
+        ):
             return 0.0  # It leaves observations alone, and may be a logger: send it no more.
         return [*earlier, *episode(0, LATER_STEPS)][-1]
 
@@ -97,11 +113,11 @@ def _clone(wrapper: Any, stub: _Stub) -> Any:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: Any) -> Any:
-            return "stub" if id(value) in beneath else None
+            return "stub" if id(value) in beneath else isinstance(value, io.IOBase) or None
 
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, _: Any) -> Any:
-            return stub
+        def persistent_load(self, kind: Any) -> Any:
+            return stub if kind == "stub" else io.StringIO()  # Nothing reaches the user's log.
 
     Pickler(file).dump(wrapper)
     file.seek(0)

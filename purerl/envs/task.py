@@ -18,6 +18,7 @@ from purerl.envs.layers import is_game, is_wholly_stock, layers, time_limit
 from purerl.envs.local import LocalSource
 from purerl.envs.making import DREW, is_instance, is_registered, make
 from purerl.envs.matches import Matches, Rival
+from purerl.envs.rewards import reward_wrappers
 from purerl.envs.source import Outcomes, Source, TimeStep, copy_seeds
 from purerl.envs.teams import find_teams
 from purerl.envs.tensor import AsGymnasium, TensorEnv
@@ -55,6 +56,7 @@ class Task:
                 self.kind, self.copies = "vector", env.num_envs
             self.time_limit = time_limit(env)
             """0 if the environment declares none."""
+            self.wraps_rewards = bool(reward_wrappers(env))
             self._wrapper_with_history = wrapper_with_history(env)
             self._is_stock = (
                 is_registered(config.id) and is_wholly_stock(env) and not getattr(env, DREW)

@@ -24,6 +24,10 @@ class Identity(NamedTuple):
     def key(self) -> str:
         return digest(self.settings, self.provenance.values, self.provenance.code)
 
+    @property
+    def name(self) -> str:
+        return digest(self.settings, self.provenance.values)
+
 
 class Request(NamedTuple):
     identity: Identity
@@ -85,7 +89,8 @@ class _Spare:
         self.by_seed: dict[Any, dict[Path, Identity]] = defaultdict(dict)
         for path, own in saved.items():
             self.by_seed[own.settings.get("seed")][path] = own
-        self.namesakes = Counter(digest(each.identity.settings) for each in requests)
+        self.namesakes = Counter(each.identity.name for each in requests)
+        self.alike = Counter(digest(each.identity.settings) for each in requests)
 
     def take(self, request: Request, begun: Path | None) -> Path | None:
         """`begun` is where the trial was started again, before its edits were accepted."""
@@ -93,11 +98,18 @@ class _Spare:
         spare = self.by_seed[new.settings["seed"]]
         changes = {path: _changed_defaults(old, new) for path, old in spare.items()}
         same = [path for path, changed in changes.items() if changed == []]
+        # Several lambdas go by one name, so where there are several, each is known by its code.
+        lambdas = {path: _lambdas(spare[path]) for path in same}
+        if self.namesakes[new.name] > 1 or len(set(lambdas.values())) > 1:
+            same = [
+                p for p in same if lambdas[p] == _lambdas(new) or not spare[p].provenance.recorded
+            ]
         if not same:
             path = next((path for path, changed in changes.items() if changed), None)
             if path and not begun:
-                old = spare[path].settings
+                old, then = spare[path]
                 again = " ".join(f"{key}={_override(old[key])}" for key in changes[path] or ())
+                again += " accept_edits=true" * (then.recorded and then.code != new.provenance.code)
                 cause = "were trained with defaults that have since changed"
                 self.news[f"{cause}, {RETRAINED} To go on with them, stop and add: {again}"] += 1
             return None
@@ -114,8 +126,10 @@ class _Spare:
 
     def _can_continue(self, folder: RunFolder, old: Identity, request: Request, count: int) -> bool:
         new = request.identity.provenance
-        # Several lambdas, say, go by one name, and nothing tells which of them this one was.
-        is_clear = self.namesakes[digest(request.identity.settings)] == 1
+        # Without a record, nothing tells which of several arrays or functions this one had.
+        is_clear = (
+            old.provenance.recorded or self.alike[digest(request.identity.settings)] == count == 1
+        )
         if not folder.checkpoints.exists() and not folder.read_metrics():
             return is_clear and not folder.is_running()  # It has nothing to lose.
         if old.provenance.recorded:
@@ -123,7 +137,6 @@ class _Spare:
                 return True
             cause = f"were trained before a change to {listed(edits)}"
         else:
-            is_clear &= count == 1
             if is_clear and not any(".kwargs." in key or "demos" in key for key in new.values):
                 if any(":" in name for name in new.code):
                     self.news["have no record of your code, which is taken to be the same."] += 1
@@ -154,6 +167,10 @@ def _changed_defaults(old: Identity, new: Identity) -> list[str] | None:
         elif len(sides) == 1 and not key.startswith("algo."):
             return None
     return changed
+
+
+def _lambdas(identity: Identity) -> str:
+    return digest({k: v for k, v in identity.provenance.code.items() if "<" in k})
 
 
 def _override(value: Any) -> str:

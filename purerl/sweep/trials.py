@@ -34,11 +34,13 @@ class Trial:
 
     @property
     def is_done(self) -> bool:
-        """Not if its score was cut by a limit that has been lifted since."""
-        if self.status != "finished":
+        """Not if its score would now be taken another way."""
+        summary, settings = self.folder.read_summary(), self.plan.experiment.eval
+        if summary.get("status") != "finished":
             return False
-        limit = self.folder.read_config()["eval"]["max_steps"]
-        return limit == self.plan.experiment.eval.max_steps or not any(
+        if "eval_cut_off" not in summary and self.plan.task.wraps_rewards and settings.episodes:
+            return False  # Before 0.4.0, the wrapped reward was the score.
+        return self.folder.read_config()["eval"]["max_steps"] == settings.max_steps or not any(
             row.get("eval/cut_off") for row in self.folder.read_metrics()[-1:]
         )
 

@@ -9,13 +9,14 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from purerl.core.errors import PurerlError
+from purerl.runs.fingerprinting import reseed_own_generators
 from purerl.sweep.grouping import Lineup
 from purerl.system.allocator import keep_freed_memory
 from purerl.system.isolation import isolated
 from purerl.system.processes import SharedMemory, start
 from purerl.system.sending import SendError
 from purerl.system.stopping import StopRequest
-from purerl.training.population import Population, Seat
+from purerl.training.population import Claim, Population
 from purerl.training.watchdog import NOBODY, Pulse
 
 REPORT_SECONDS = 0.2
@@ -72,7 +73,7 @@ def _train(pipe: Connection, lineup: Lineup, memory: SharedMemory) -> None:
     keep_freed_memory()
     listener, pulse = RemoteListener(pipe), Pulse.from_buffer(memory.buffer)
     with isolated(), contextlib.ExitStack() as claims:
-        members: list[Seat] = [None] * len(lineup.members)
+        members: list[Claim] = [None] * len(lineup.members)
         for index, trial in enumerate(lineup.members):
             try:
                 if trial:
@@ -81,5 +82,6 @@ def _train(pipe: Connection, lineup: Lineup, memory: SharedMemory) -> None:
             except PurerlError as error:
                 listener.note(str(error))
         if any(members):
+            reseed_own_generators(lineup.trials[0].plan.experiment)
             population = Population(members, listener, lineup.threads, pulse)
             population.train(StopRequest([signal.SIGTERM]))

@@ -24,7 +24,7 @@ from purerl.training.members import Members
 from purerl.training.plan import Plan
 from purerl.training.watchdog import NOBODY, WARNING_SECONDS, Hang, Pulse, watching
 
-Seat = tuple[Plan, RunFolder] | None
+Claim = tuple[Plan, RunFolder] | None
 """A trial and its claimed folder. `None` keeps a population's size, and so its rounding."""
 
 
@@ -35,7 +35,7 @@ class Population:
     """
 
     def __init__(
-        self, trials: Sequence[Seat], listener: Listener, threads: int, pulse: Pulse | None = None
+        self, trials: Sequence[Claim], listener: Listener, threads: int, pulse: Pulse | None = None
     ) -> None:
         self.listener, self.threads, self.size = listener, threads, len(trials)
         self.owns_process, self.pulse = pulse is not None, pulse or Pulse()

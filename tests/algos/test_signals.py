@@ -233,7 +233,7 @@ def test_sacs_entropy_enters_once_however_many_streams_there_are(tmp_path):
         rewards={"own": Constant(strength=3, gamma=0.5)},
     )
     (state, batch, _, noise, numbers), agent = update_arguments(learner), learner.trainer.agent
-    numbers = agent.streams.with_stream_numbers(numbers)
+    numbers = agent.streams.with_stream_numbers(agent._with_followers(numbers))
     batch = agent.streams.with_rewards(state, batch, numbers)
     cold = state._replace(params=state.params | {"log_alpha": torch.tensor([-99.0])})
     warm, cold = (

@@ -1,5 +1,7 @@
 """Scores and resuming under wrappers, and with long episodes."""
 
+from pathlib import Path
+
 import gymnasium
 import minari
 import numpy as np
@@ -268,3 +270,25 @@ def test_a_list_from_the_command_line_becomes_the_tuple_that_is_asked_for():
     reshape = "env.wrappers=[{name:ReshapeObservation,kwargs:{shape:[2,2]}}]"
     main(["train", reshape, "total_steps=1", "compile=false", "eval.episodes=0", "run_dir=run"])
     assert purerl.evaluate("run", 1)["return_mean"] > 0
+
+
+class LateNormalizer(gymnasium.ObservationWrapper):
+    """It waits for 100 observations, and needs a file and its environment."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.log, self.total, self.count = Path("log").open("a"), 0.0, 0  # noqa: SIM115
+
+    def observation(self, observation):
+        print(self.unwrapped.length, file=self.log)
+        self.total, self.count = self.total + observation, self.count + 1
+        return observation - self.total / self.count * (self.count > 100)
+
+    def close(self):
+        self.log.close()
+
+
+def test_a_normaliser_with_a_warm_up_and_a_log_is_refused_too(train):
+    with pytest.raises(purerl.PurerlError, match=r"LateNormalizer.*normalize\.observations"):
+        train("a2c", lambda: LateNormalizer(Counter()))
+    assert len(Path("log").read_text().splitlines()) < 10

@@ -360,3 +360,13 @@ def test_edits_can_be_accepted_for_trials_that_differ_in_a_lambda_or_a_value(edi
     first = scores()
     edit("REWARD +", "1 * REWARD +")
     assert scores(accept_edits=True) == first
+
+
+def test_a_released_trial_under_a_reward_wrapper_is_scored_again():
+    clip = {"name": "ClipReward", "kwargs": {"max_reward": 1}}
+    env = {"id": "tests.tasks:Counter", "kwargs": {"reward": 5}, "wrappers": [clip]}
+    (run,) = sweep(1, env)
+    (run.dir / "provenance.json").unlink()
+    old = {key: value for key, value in run.summary.items() if key != "eval_cut_off"}
+    RunFolder(run.dir).write_summary(old | {"eval_return": 3.0})
+    assert [(each.dir, each.score) for each in sweep(1, env)] == [(run.dir, 15)]

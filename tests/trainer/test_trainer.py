@@ -74,7 +74,7 @@ def test_a_step_changes_no_argument_and_vmap_equals_a_loop(name, memory):
 
 
 @EACH
-@pytest.mark.parametrize(("key", "step"), [("lr", 1e-4), ("gamma", 4e-3)])
+@pytest.mark.parametrize(("key", "step"), [("lr", 1e-4), ("gamma", 0.02)])
 def test_the_gradient_of_a_step_equals_finite_differences(name, memory, key, step):
     trainer = small(name, memory)
     *earlier, noise = noises(trainer, 4)
@@ -85,7 +85,7 @@ def test_the_gradient_of_a_step_equals_finite_differences(name, memory, key, ste
         new, _ = trainer.step(state._replace(numbers=state.numbers | {key: value}), noise)
         return torch.cat([leaf.flatten() for leaf in tree_leaves(new.params)]).double()
 
-    at = state.numbers[key]
+    at = torch.tensor({"lr": 1e-3, "gamma": 0.8}[key])
     wanted = (moved(at + step) - moved(at - step)) / (2 * step)
     direction = wanted / wanted.norm()
     slope = torch.func.grad(lambda value: moved(value) @ direction)
