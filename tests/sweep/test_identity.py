@@ -231,7 +231,8 @@ def test_a_run_resumed_on_edited_code_is_not_pooled(edit, train, capsys):
         train(env="own:Own", seed=seed, run_dir=f"all/{seed}", **QUICK)
     edit("REWARD = 1", "REWARD = 100")
     purerl.resume("all/1", total_steps=80)
-    assert "own:REWARD changed" in capsys.readouterr().err
+    told = capsys.readouterr().err
+    assert "own:REWARD" in told and "changed since" in told
     train(env="own:Own", seed=2, run_dir="all/2", **QUICK | {"total_steps": 80})
     assert ranking("all") == [(100, 1), (100, 1), (1, 1)]
 
