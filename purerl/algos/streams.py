@@ -43,6 +43,7 @@ class Streams:
 
     def with_stream_numbers(self, numbers: Numbers) -> Numbers:
         """Add the vectors `gammas` and `strengths`."""
+        numbers = {"rewards.extrinsic.gamma": numbers["gamma"]} | numbers
         return numbers | {
             f"{kind}s": torch.stack([numbers[f"rewards.{name}.{kind}"] for name in self.names])
             for kind in ("gamma", "strength")
