@@ -1,4 +1,4 @@
-"""What Hydra calls with each composed config."""
+"""What Hydra calls with each composed config. A command imports only the tools that it uses."""
 
 import contextlib
 import json
@@ -13,11 +13,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from purerl.config import Experiment
 from purerl.core.errors import PurerlError
-from purerl.sweep.pool import run_lone_trial, run_sweep
 from purerl.system.isolation import isolated
 from purerl.system.progress import Display
-from purerl.tools.bench import bench, print_table
-from purerl.tools.check import check
 from purerl.training.run import Run, start_run
 
 
@@ -62,9 +59,13 @@ class Job:
         experiment = experiment_of(config, hydra.overrides.task)
         self.started = True
         if self.command == "check":
+            from purerl.tools.check import check
+
             check(experiment)
             return None
         if self.command == "bench":
+            from purerl.tools.bench import bench, print_table
+
             with contextlib.redirect_stdout(sys.stderr):  # The result should stand alone.
                 results = bench(experiment, self.flags.members)
             print(json.dumps(results)) if self.flags.json else print_table(results)
@@ -74,6 +75,8 @@ class Job:
                 return self._run(config)
         self.display.expect(experiment.total_steps, 1, not experiment.log.progress)
         if hydra.mode == RunMode.MULTIRUN:
+            from purerl.sweep.pool import run_lone_trial
+
             label = ",".join(o for o in hydra.overrides.task if not o.startswith("run_dir="))
             return run_lone_trial(experiment, Path(hydra.sweep.dir), label, self.display).score
         run = start_run(experiment, self.display)
@@ -82,6 +85,8 @@ class Job:
 
     def run_batch(self, configs: Sequence[DictConfig], sweep: str) -> list[float]:
         """The entry for purerl's own launcher. A failed trial scores NaN."""
+        from purerl.sweep.pool import run_sweep
+
         experiments = [experiment_of(config, config.hydra.overrides.task) for config in configs]
         if self.command != "train" or self.display is None:
             raise PurerlError(f"purerl {self.command} takes one config. Leave out -m.")

@@ -1,9 +1,10 @@
 """Running a kernel with torch's public names alone: as it is, or through `torch.compile`."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,18 +18,31 @@ Call = Callable[[], Any]
 WARM_UP_CALLS = 2
 
 
+class Calls(NamedTuple):
+    """A kernel that is ready to run, or several in turn."""
+
+    steps: list[Call]
+    mode: Callable[[], Any] = contextlib.nullcontext
+
+    def run(self, times: int | Tensor = 1) -> None:
+        steps, mode = self
+        with mode():
+            for _ in range(int(times)):
+                for step in steps:
+                    step()
+
+
 def as_function(kernel: Kernel) -> Callable[..., tuple[()]]:
     return _defined(kernel, [*kernel.setup, *kernel.lines, "return ()"])
 
 
-def replayed(kernel: Kernel, tensors: list[Tensor]) -> Call:
+def replayed(kernel: Kernel, tensors: list[Tensor]) -> Calls:
     """The operations, without the cost of `grad`, `vmap`, modules and pytrees."""
     lines = kernel.lines
     if onednn_is_faster():
         lines = [re.sub(r"(ops\.aten\.(b|add)?mm\.default)\(", r"matmul(\1, ", x) for x in lines]
     body = [*kernel.setup, "def run():", *(f"    {line}" for line in lines), "return run"]
-    run: Call = _defined(kernel, body)(*tensors)
-    return torch.inference_mode()(run)
+    return Calls([_defined(kernel, body)(*tensors)], torch.inference_mode)
 
 
 def _defined(kernel: Kernel, body: list[str]) -> Callable[..., Any]:
@@ -41,13 +55,13 @@ def _defined(kernel: Kernel, body: list[str]) -> Callable[..., Any]:
 
 def compile_kernels(
     jobs: Sequence[tuple[Kernel, list[Tensor]]], threads: int, on_miss: Call
-) -> list[Call]:
+) -> list[Calls]:
     """On a GPU, each is then replayed as one CUDA graph."""
     if any(tensors[0].is_cpu for _, tensors in jobs):
         require_cpp_compiler()
     on_miss()
     with quietly():
-        return [_compiled(kernel, tensors) for kernel, tensors in jobs]
+        return [Calls([_compiled(kernel, tensors)]) for kernel, tensors in jobs]
 
 
 def _compiled(kernel: Kernel, tensors: list[Tensor]) -> Call:

@@ -14,11 +14,11 @@ from torch import Tensor
 from purerl.compiler import cache, plain
 from purerl.compiler.loops import DONATING, TAPE
 from purerl.compiler.lowering import Kernel, Schedule, lower
+from purerl.compiler.plain import Call, Calls
 from purerl.core.errors import first_line
 from purerl.core.importing import without_collecting
 
 Mode = Literal["auto", "torch", True, False]
-Call = Callable[[], Any]
 NATIVE_TORCH = (2, 11), (2, 14)
 """The first and last versions that the native runner, with its private names, is tested on."""
 RARE = 300
@@ -103,7 +103,7 @@ def compile_programs(
 
 def _first_that_works(
     chain: list[Literal["native", "torch"]], jobs: list[Any], threads: int, on_miss: Call
-) -> tuple[Outcome, list[Call]]:
+) -> tuple[Outcome, list[Calls]]:
     reason = None
     for name in chain:
         try:
@@ -165,30 +165,18 @@ class _Bound:
             if RARE * own > sum(work) or job[0].multiplications
         ]
 
-    def install(self, compiled: dict[int, Call]) -> None:
-        calls = [compiled.get(id(job)) or plain.replayed(*job) for job in self.jobs]
-        self.program.run = self._sequence(self.schedule.steps, calls)
+    def install(self, compiled: dict[int, Calls]) -> None:
+        kernels = [compiled.get(id(job)) or plain.replayed(*job) for job in self.jobs]
+        self.program.run = self._sequence(self.schedule.steps, kernels).run
         self.program.results = [self.tensors[number] for number in self.schedule.results]
 
-    def _sequence(self, steps: list[Any], calls: list[Call]) -> Call:
-        parts = [
-            calls[step]
-            if isinstance(step, int)
-            else functools.partial(
-                _repeat,
-                step[0] if step[1] is None else self.tensors[step[1]],
-                self._sequence(step[2], calls),
-            )
-            for step in steps
-        ]
-        return parts[0] if len(parts) == 1 else functools.partial(_in_turn, parts)
+    def _sequence(self, steps: list[Any], kernels: list[Calls]) -> Calls:
+        def call(step: Any) -> Call:
+            if isinstance(step, int):
+                return kernels[step].run
+            length, count, body = step
+            times = length if count is None else self.tensors[count]
+            return functools.partial(self._sequence(body, kernels).run, times)
 
-
-def _repeat(count: int | Tensor, body: Call) -> None:
-    for _ in range(int(count)):
-        body()
-
-
-def _in_turn(calls: list[Call]) -> None:
-    for call in calls:
-        call()
+        is_one_kernel = len(steps) == 1 and isinstance(steps[0], int)
+        return kernels[steps[0]] if is_one_kernel else Calls([*map(call, steps)])

@@ -222,12 +222,11 @@ class Iteration:
             names[:] = metrics
             return self.agent_state(new), _as_vector(metrics, new.updates)
 
-        before = state.updates
         own, rows = scan(one, self.agent_state(state), noise, count=count)
         state = self.with_agent_state(state, own._replace(tracked=prepared.tracked))
-        made = torch.full_like(before, self.most_updates) if count is None else count
-        means = (rows.sum(0) / made.clamp(min=1)).unbind()
-        return state, dict(zip(names, means, strict=True)) | {"updates": made}
+        means = rows.mean(0) if count is None else rows.sum(0) / count.clamp(min=1)
+        count = rows.new_full((), len(rows), dtype=torch.int64) if count is None else count
+        return state, dict(zip(names, means.unbind(), strict=True)) | {"updates": count}
 
     def prepare(self, state: TrainState, rollout: Batch) -> Prepared:
         """Targets and memories for an on-policy algorithm, and the next normalisers."""

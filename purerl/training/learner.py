@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from purerl.compiler.loops import Store, map_outside_stores
 from purerl.compiler.program import Program
@@ -148,8 +149,8 @@ class Learner:
         if len(metrics) > MOST_METRICS:
             raise PurerlError(f"An update may return up to {MOST_METRICS} metrics.")
         self._notes["metrics"] = list(metrics)
-        means = torch.stack([torch.ones_like(updates, dtype=torch.float32), *metrics.values()])
-        return totals + torch.nn.functional.pad(means, (0, MOST_METRICS - len(metrics))) * updates
+        means = torch.stack([totals.new_ones((), dtype=torch.float32), *metrics.values()])
+        return totals.addcmul(pad(means, (0, MOST_METRICS - len(metrics))), updates)
 
 
 def _joined(decisions: Decision, outcomes: Outcomes) -> Batch:

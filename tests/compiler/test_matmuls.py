@@ -78,5 +78,5 @@ def test_a_product_has_only_the_columns_that_are_used():
     assert compile_programs([columns], True, 1).compiler == "native"
     columns.run()
     torch.testing.assert_close(columns.results, gradients(action, narrow, wide))
-    made = [step.keywords["out"].shape for step in columns.run.args[0] if step.keywords]
+    made = [step.keywords["out"].shape for step in columns.run.__self__.steps if step.keywords]
     assert sorted(made) == [(2, 3, 64), (2, 3, 64), (2, 64, 40), (2, 64, 40)]

@@ -15,6 +15,7 @@ from torch import Tensor
 from purerl.compiler.cache import CannotCompileError, Entry, key_of, require_cpp_compiler
 from purerl.compiler.lowering import Kernel
 from purerl.compiler.native import cpp, runner
+from purerl.compiler.plain import Calls
 from purerl.core.errors import first_line
 from purerl.core.importing import without_collecting
 from purerl.system.processes import start
@@ -24,7 +25,7 @@ Layout = list[tuple[Any, ...]]
 
 def compile_kernels(
     jobs: Sequence[tuple[Kernel, list[Tensor]]], threads: int, on_miss: Callable[[], Any]
-) -> list[runner.Call]:
+) -> list[Calls]:
     keys, missing = [], {}
     for kernel, tensors in jobs:
         layout: Layout = [(tuple(x.shape), x.stride(), x.dtype) for x in tensors]

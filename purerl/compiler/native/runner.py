@@ -15,15 +15,15 @@ from torch import Tensor
 
 from purerl.compiler.matmuls import fastest
 from purerl.compiler.native.arena import Arena
+from purerl.compiler.plain import Call, Calls
 
 LIBRARY, SOURCE, CONSTANTS = "loops.so", "program.py", "constants.pt"
 WRITE_INTO_BUFFERS = ("mm", "bmm", "addmm", "baddbmm")
 MOST_KEPT_BYTES = 32 * 2**20
-Call = Callable[[], Any]
 Binder = Callable[..., Call]
 
 
-def load(folder: Path, tensors: list[Tensor]) -> Call:
+def load(folder: Path, tensors: list[Tensor]) -> Calls:
     # Inductor's bindings find a tensor's data through the function at this address.
     os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(
         torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
@@ -33,9 +33,10 @@ def load(folder: Path, tensors: list[Tensor]) -> Call:
     names |= {name: _loop(folder / LIBRARY, entry) for name, entry in names["LOOPS"].items()}
     names |= torch.load(folder / CONSTANTS, weights_only=True)
     if names["ONLY_FILLS_BUFFERS"] and (steps := _bound_steps(names, tensors)):
-        return functools.partial(_run_all, steps)
+        # Else autograd looks at each matmul. The public name takes microseconds longer.
+        return Calls(steps, functools.partial(torch._C._InferenceMode, True))
     names |= _matmuls(lambda bind: lambda *args, **kwargs: bind(*args, **kwargs)())
-    return lambda: names["call"](list(tensors))
+    return Calls([lambda: names["call"](list(tensors))])
 
 
 def _loop(library: Path, entry: str) -> Any:
@@ -80,9 +81,3 @@ def _bound_steps(names: dict[str, Any], tensors: list[Tensor]) -> list[Call]:
         bind(*map(arena.moved, args), **{key: arena.moved(value) for key, value in kwargs.items()})
         for bind, args, kwargs in calls
     ]
-
-
-def _run_all(steps: list[Call]) -> None:
-    with torch._C._InferenceMode(True):  # Else autograd looks at each matmul.
-        for step in steps:
-            step()
