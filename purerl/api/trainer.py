@@ -19,12 +19,13 @@ from purerl.system.isolation import isolated
 from purerl.system.progress import Display
 from purerl.trainer.iteration import Iteration, TrainState, require_one_member
 from purerl.training.inheriting import with_origins_network
-from purerl.training.journal import Journal
+from purerl.training.journal import Journal, versions
 from purerl.training.learner import Learner
 from purerl.training.member import Member
 from purerl.training.members import Members
 from purerl.training.plan import Plan
 from purerl.training.run import require_unused
+from purerl.training.supervisor import Supervisor
 
 
 class Trainer(Iteration):
@@ -89,7 +90,9 @@ class Trainer(Iteration):
             ):
                 require_unused(folder)
             plan.provenance.write(folder)
-            Journal(plan.experiment, folder, Display(0, quiet=True)).write_once(member)
+            journal = Journal(plan.experiment, folder, Display(0, quiet=True))
+            journal.begin({"env_steps": steps, "versions": versions()}, None)
+            Supervisor(member, journal, {"versions": versions()}).finish(evaluate=False)
         self._saved[folder.path] = seed, steps
         return folder.path
 

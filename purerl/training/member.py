@@ -58,6 +58,14 @@ class Member:
         }
         self._numbers_vary = experiment.numbers_vary()
 
+    @property
+    def is_done(self) -> bool:
+        return self.env_steps >= self.experiment.total_steps
+
+    @property
+    def recent_return(self) -> float | None:
+        return self.episodes[self.team].recent_return
+
     def state(self, team: str) -> State:
         return self.learners[team].trainer.agent_state(self.states[team])
 

@@ -135,14 +135,17 @@ class Plan:
         )
         return made or not all(map(is_built_in, [*kinds, *experiment.net.user_modules()]))
 
+    @property
+    def image_layouts(self) -> dict[str, str]:
+        return {
+            k: v for each in self.agents.values() for k, v in each.nets.inputs.layouts().items()
+        }
+
     def notes(self) -> list[str]:
         """What was chosen for the user."""
-        layouts = {
-            k: v for agent in self.agents.values() for k, v in agent.nets.inputs.layouts().items()
-        }
         notes = [
             f"Reading {name} as an image in {layout} layout (net.image_layout changes that)."
-            for name, layout in layouts.items()
+            for name, layout in self.image_layouts.items()
         ]
         if self.task.tensor_env and self.experiment.env.backend == "auto":
             notes.append(

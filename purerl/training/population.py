@@ -22,6 +22,7 @@ from purerl.training.learner import Learner
 from purerl.training.member import Member
 from purerl.training.members import Members
 from purerl.training.plan import Plan
+from purerl.training.supervisor import Supervisor
 from purerl.training.watchdog import NOBODY, WARNING_SECONDS, Hang, Pulse, watching
 
 Claim = tuple[Plan, RunFolder] | None
@@ -82,10 +83,9 @@ class Population:
         )
 
         def finish_if_due(member: Member) -> None:
-            journal = self.journals[member.index]
-            done = member.env_steps >= member.experiment.total_steps
-            if done or stop or time.monotonic() > self.deadlines.get(member.index, math.inf):
-                journal.finish(member, evaluate=done or not stop)
+            done, deadline = member.is_done, self.deadlines.get(member.index, math.inf)
+            if done or stop or time.monotonic() > deadline:
+                self.supervisors[member.index].finish(evaluate=done or not stop)
                 self.live.pop(member.index).close()
                 self._set_deadlines({k: v for k, v in self.deadlines.items() if k in self.live})
 
@@ -96,7 +96,7 @@ class Population:
                     others = [index for index, member in self.live.items() if member.team != team]
                     with learner.pausing(others):
                         self._iterate(team, learner)
-            self._each(lambda member: self.journals[member.index].after_iteration(member))
+            self._each(lambda member: self.supervisors[member.index].after_iteration())
             let_others_run()
 
     def _set_deadlines(self, deadlines: dict[int, float]) -> None:
@@ -175,7 +175,7 @@ class Population:
         for index, member in self.live.items():
             if not self.journals[index].ended and member.env_steps:
                 member.source = None  # Its episodes are ahead of its weights, and so restart.
-                self.journals[index].save(member)
+                self.supervisors[index].save()
         os._exit(1)
 
     def start(self) -> None:
@@ -206,7 +206,11 @@ class Population:
             "backend": "tensor" if plan.task.tensor_env else "gymnasium",
             "versions": versions(),
         }
-        self._each(lambda member: self.journals[member.index].start(member, runtime, seconds))
+        self.supervisors = {
+            k: Supervisor(m, self.journals[k], runtime) for k, m in self.live.items()
+        }
+        facts = {"compile_seconds": seconds, "image_layouts": plan.image_layouts}
+        self._each(lambda member: self.supervisors[member.index].start(facts))
         self.listener.phase("training")
 
     def _compile(self, mode: Mode, obstacle: str | None) -> str:

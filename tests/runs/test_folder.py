@@ -12,9 +12,13 @@ import torch
 
 import purerl
 from purerl.cli import main
+from purerl.core.noise import sample_noise
 from purerl.runs.files import read_file, write_file
 from purerl.runs.folder import RunFolder
+from purerl.runs.replay_files import ReplayFiles
+from purerl.trainer import replay
 from tests import tasks
+from tests.helpers import checkpoint
 
 COMMANDS = [
     ["resume"],
@@ -140,13 +144,30 @@ def test_act_refuses_a_batch(run):
         purerl.load(run.dir).act(np.zeros((2, 4)))
 
 
-@pytest.mark.parametrize("name", ["ppo", "a2c", "sac"])
-def test_a_folder_of_format_1_still_loads_and_resumes(tmp_path, name):
+@pytest.mark.parametrize("name", ["1/ppo", "1/a2c", "1/sac", "2/ppo", "2/sac"])
+def test_a_folder_of_a_released_format_still_loads_and_resumes(tmp_path, name):
     """Never write these folders again: later versions must read them as they are."""
-    folder = shutil.copytree(Path(__file__).parent / "format_1" / name, tmp_path / name)
+    folder = shutil.copytree(Path(__file__).parent / f"format_{name}", tmp_path / "run")
     expected = RunFolder(folder).read_summary()
     assert purerl.evaluate(folder, 2)["return_mean"] == pytest.approx(
         expected["eval_return"], rel=1e-3
     )
     resumed = purerl.resume(folder, total_steps=2 * expected["env_steps"]).summary
     assert (resumed["status"], resumed["env_steps"]) == ("finished", 2 * expected["env_steps"])
+
+
+def test_the_replay_of_format_1_opens_whole(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "format_1/sac", tmp_path / "run")
+    (saved,) = (team["learner"] for team in checkpoint(folder)["teams"].values())
+    spec, config = purerl.load(folder).spec, RunFolder(folder).read_config()
+    ring = replay.init(spec, config["algo"]["replay_size"], len(saved["open_rows"]))
+    ReplayFiles(ring, "0").restore(saved, folder / "checkpoints/replay")
+    steps = {}
+    for name, _ in saved["chunks"]:
+        chunk = read_file(folder / "checkpoints/replay" / name)
+        for row, following in enumerate(chunk["columns"]["following"]):
+            if following >= 0:
+                steps[chunk["first"] + row] = chunk["columns"]["observation.0"][row].tobytes()
+    batch = replay.sample(ring, sample_noise(replay.noise(5_000), np.random.default_rng(0)))
+    assert len(steps) == 64 and batch.valid.all()
+    assert {row.tobytes() for row in batch.observation[0][0].numpy()} == set(steps.values())
