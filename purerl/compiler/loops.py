@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.func import debug_unwrap
 
-from purerl.core.trees import select, tree_index, tree_leaves, tree_map, tree_stack
+from purerl.core.trees import select, stack, tree_index, tree_leaves, tree_map
 
 Carry = TypeVar("Carry")
 TAPE: ContextVar[Any] = ContextVar("tape", default=None)
@@ -96,7 +96,7 @@ def scan(
         ys.append(y)
     if len(ys) < length:
         ys += [tree_map(torch.zeros_like, ys[0])] * (length - len(ys))
-    return carry, tree_stack(ys)
+    return carry, stack(ys)
 
 
 def _traced(

@@ -85,17 +85,8 @@ class Compiled:
         """arguments: the positional and the named ones. Without `threads`, the work decides."""
         self.function, self.mode, self.threads = function, mode, threads
         self.leaves, self.structure = optree.tree_flatten(arguments)
-        marks = tree_leaves(
-            map_outside_stores(lambda leaf: isinstance(leaf, Tensor) or 0, arguments)
-        )
-        self.donated = [
-            mark is not True for mark in marks if mark is True or isinstance(mark, Tensor)
-        ]
-        tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
-        own = [
-            x if donated else x.detach().clone(memory_format=torch.contiguous_format)
-            for x, donated in zip(tensors, self.donated, strict=True)
-        ]
+        own, given = _tensors(map_outside_stores(_copy, arguments)), _tensors(arguments)
+        self.donated = [mine is theirs for mine, theirs in zip(own, given, strict=True)]
         self.program = Program(self._procedure, own)
         self.outcome: Outcome | None = None
 
@@ -114,14 +105,10 @@ class Compiled:
             self.program.run()
         finally:
             torch.set_num_threads(before)
-        made = iter(self.program.results)
+        given = [own[i] if self.donated[i] else tensor for i, tensor in enumerate(tensors)]
+        found = given + [result.clone() for result in self.program.results]
         return self.form.unflatten(
-            next(made).clone()
-            if kind == "made"
-            else value
-            if kind == "constant"
-            else (own if self.donated[value] else tensors)[value]
-            for kind, value in self.sources
+            constant if source is None else found[source] for source, constant in self.sources
         )
 
     def _compile(self) -> None:
@@ -146,13 +133,25 @@ class Compiled:
         args, kwargs = arguments
         results, self.form = optree.tree_flatten(self.function(*args, **kwargs))
         inputs = {memory_of(tensor): index for index, tensor in enumerate(tensors)}
-        self.sources: list[tuple[str, Any]] = [
-            ("constant", x)
-            if not isinstance(x, Tensor)
-            else ("given", inputs[memory_of(x)])
-            if memory_of(x) in inputs
-            else ("made", None)
-            for x in results
-        ]
-        made = [x for x, (kind, _) in zip(results, self.sources, strict=True) if kind == "made"]
-        return [x.detach().clone(memory_format=torch.contiguous_format) for x in made]
+        made: list[Tensor] = []
+        self.sources: list[tuple[int | None, Any]] = []
+        """Each result's index in the arguments and then the made tensors, or else its constant."""
+        for result in results:
+            if not isinstance(result, Tensor):
+                self.sources.append((None, result))
+            elif memory_of(result) in inputs:
+                self.sources.append((inputs[memory_of(result)], None))
+            else:
+                self.sources.append((len(tensors) + len(made), None))
+                made.append(_copy(result))
+        return made
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _copy(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return leaf.detach().clone(memory_format=torch.contiguous_format)

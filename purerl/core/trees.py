@@ -25,16 +25,13 @@ def tree_replace(tree: Tree, leaves: Sequence[Any]) -> Tree:
     return cast(Tree, optree.tree_unflatten(optree.tree_structure(cast(Any, tree)), leaves))
 
 
-def tree_stack(trees: Sequence[Tree]) -> Tree:
+def stack(trees: Sequence[Tree]) -> Tree:
     """One tree whose leaves have a new first axis, as `vmap` takes it."""
     return tree_map(lambda *leaves: torch.stack(leaves), *trees)
 
 
 def tree_index(tree: Tree, index: Any) -> Tree:
     return tree_map(lambda leaf: leaf[index], tree)
-
-
-stack = tree_stack
 
 
 def unstack(tree: Tree) -> list[Tree]:
@@ -61,7 +58,7 @@ def map_over(function: Callable[..., Any], count: int, *, vmap: bool = True) -> 
     """Map a function over the first axis of its arguments: with `vmap`, or else one by one."""
     if vmap and count > 1:
         return torch.vmap(function)
-    return lambda *trees: tree_stack([function(*tree_index(trees, i)) for i in range(count)])
+    return lambda *trees: stack([function(*tree_index(trees, i)) for i in range(count)])
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from purerl.core.errors import PurerlError, suggestion
 from purerl.core.generators import seeded
 from purerl.core.spec import Spec
 from purerl.core.state import Batch, Memory, Observation, State
-from purerl.core.trees import Params, map_over, tree_map, tree_stack
+from purerl.core.trees import Params, map_over, stack, tree_map
 from purerl.nets.config import Heads, Net, Network
 from purerl.nets.encoders import Encoder
 from purerl.nets.inputs import Inputs
@@ -109,7 +109,7 @@ class Networks:
         with initializing(seed):
             for name, towers in self._build(ensembles=True).items():
                 weights, stacked = [*map(weights_of, towers)], self.networks[name].copies
-                params[name], frozen[name] = tree_stack(weights) if stacked else weights[0]
+                params[name], frozen[name] = stack(weights) if stacked else weights[0]
             if "actor" in params and self.spec.continuous and not self.heads.state_dependent_std:
                 params["actor"][LOG_STD] = torch.zeros(self.spec.continuous)
         return params, frozen

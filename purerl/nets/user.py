@@ -12,7 +12,7 @@ from purerl.core.names import find_class, name_of
 from purerl.core.spaces import nest
 from purerl.core.spec import Spec
 from purerl.core.state import Observation
-from purerl.core.trees import tree_map, tree_stack
+from purerl.core.trees import stack, tree_map
 from purerl.nets import purity
 from purerl.nets.inputs import Inputs
 from purerl.nets.modules import Weights, apply, holding, weights_of
@@ -67,7 +67,7 @@ class UserModule(nn.Module):
 
     def vmap_obstacle(self) -> str | None:
         """Why several copies of the module cannot run as one, if they cannot."""
-        stacked = tree_stack([(*weights_of(self.module), *self._example)] * 2)
+        stacked = stack([(*weights_of(self.module), *self._example)] * 2)
         try:
             with warnings.catch_warnings(action="ignore"):
                 torch.vmap(self._with_weights)(*stacked)

@@ -13,7 +13,7 @@ import purerl
 from purerl.core.gradients import gradient_step
 from purerl.core.optimizers import Adam
 from purerl.core.statistics import masked_mean
-from purerl.core.trees import named_leaves, tree_index, tree_map, tree_stack
+from purerl.core.trees import named_leaves, stack, tree_index, tree_map
 from purerl.nets.batch_norm import BatchNorm
 from purerl.nets.config import Network
 from purerl.nets.encoders import mlp
@@ -129,13 +129,13 @@ def test_running_statistics_move_in_updates_only_and_also_under_vmap(net):
         return agent.act(state, seen, None, memory, None, numbers)[0]
 
     assert_close(act(1), act(3)[:1])  # No row depends on another.
-    looped = tree_stack([update(*given) for _, given in members])
+    looped = stack([update(*given) for _, given in members])
     assert_close(named_leaves(state), named_leaves(before), rtol=0, atol=0)
     old, new = named_leaves(state.frozen), named_leaves(tree_index(looped.frozen, 0))
     assert len(old) >= 4 and not any(torch.equal(old[name], new[name]) for name in old)
 
     # torch.vmap takes no None, so it gets the leaves.
-    stacked = tree_stack([given for _, given in members])
+    stacked = stack([given for _, given in members])
     mapped = torch.vmap(lambda row: update(*tree_map(lambda x: x[row], stacked)).frozen)
     assert_close(named_leaves(mapped(torch.arange(2))), named_leaves(looped.frozen))
 

@@ -2,9 +2,7 @@
 
 import contextlib
 import io
-import logging
 import os
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from purerl.core.errors import PurerlError, first_line, import_extra
+from purerl.core.errors import PurerlError, first_line, import_extra, quietly
 from purerl.core.names import name_of
 from purerl.core.paths import replacing
 from purerl.runs.checkpoints import Which
@@ -88,10 +86,8 @@ def _convert(graph: Layout) -> Any:
     # input.
     example = graph.feed(*random_inputs(graph.policy, 3, np.random.default_rng(0)))
     tensors = tuple(torch.from_numpy(array.copy()) for array in example.values())
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        with quietly(), contextlib.redirect_stderr(io.StringIO()):
             batch = torch.export.Dim("batch")
             program = torch.onnx.export(
                 graph.eval(),
@@ -107,8 +103,6 @@ def _convert(graph: Layout) -> Any:
         raise PurerlError(
             f"The network cannot be written as ONNX ({first_line(error.__cause__ or error)})."
         ) from None
-    finally:
-        logging.disable(before)
     assert program is not None
     model = program.model_proto
     top = model.graph
