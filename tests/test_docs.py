@@ -28,7 +28,6 @@ def shortened(words):
     return {
         "train": [*words, *SHORT],
         "check": [*words, *SHORT[1:]],
-        "bench": ["bench", "--help"],  # It has tests of its own.
         "resume": [*words, "total_steps=2048"],
     }.get(words[0], words)
 
@@ -40,6 +39,7 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     for name in ("train", "train_many"):  # Snippets run whole, and compile only where they ask to.
         eager = functools.partial(getattr(api, name), compile=False)
         monkeypatch.setattr(purerl, name, eager, raising=False)
+    monkeypatch.setattr("purerl.tools.bench.COMPILERS", {})
     for language, code in BLOCK.findall(page.read_text()):
         if file := re.match(r"# file: (\S+)", code):
             Path(file[1]).write_text(code)
@@ -52,7 +52,8 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
                 assert program == "purerl"
                 main(shortened(words))
     statuses = {json.loads(path.read_text())["status"] for path in tmp_path.rglob("summary.json")}
-    assert statuses == {"finished"}
+    saved_early = {"interrupted"} if "trainer.save" in page.read_text() else set()
+    assert statuses == {"finished"} | saved_early
 
 
 def test_links_between_pages_lead_somewhere():
