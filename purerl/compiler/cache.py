@@ -41,10 +41,6 @@ def cpp_compiler() -> str:
 def require_cpp_compiler() -> None:
     if not shutil.which(cpp_compiler()):
         raise CannotCompileError(f"there is no C++ compiler ({cpp_compiler()})")
-    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
-        raise CannotCompileError(
-            "Python's headers are not installed (on Debian and Ubuntu: python3-dev)"
-        )
 
 
 @functools.cache

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from purerl.compiler.graph import Block, Graph, Operation, Value
-from purerl.compiler.matmuls import MATMULS
 
 aten = torch.ops.aten
+MATMULS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 

@@ -1,53 +1,44 @@
 """Running a kernel with torch's public names alone: as it is, or through `torch.compile`."""
 
-import contextlib
 import functools
-import re
+import sysconfig
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from purerl.compiler.cache import require_cpp_compiler
+from purerl.compiler.cache import CannotCompileError, require_cpp_compiler
 from purerl.compiler.lowering import Kernel
-from purerl.compiler.matmuls import fastest, onednn_is_faster
 from purerl.core.errors import quietly
 
 Call = Callable[[], Any]
 WARM_UP_CALLS = 2
 
 
-class Calls(NamedTuple):
-    """A kernel that is ready to run, or several in turn."""
+def repeated(calls: Sequence[Call], times: int | Tensor = 1) -> Call:
+    def run() -> None:
+        for _ in range(int(times)):
+            for call in calls:
+                call()
 
-    steps: list[Call]
-    mode: Callable[[], Any] = contextlib.nullcontext
-
-    def run(self, times: int | Tensor = 1) -> None:
-        steps, mode = self
-        with mode():
-            for _ in range(int(times)):
-                for step in steps:
-                    step()
+    return run
 
 
 def as_function(kernel: Kernel) -> Callable[..., tuple[()]]:
     return _defined(kernel, [*kernel.setup, *kernel.lines, "return ()"])
 
 
-def replayed(kernel: Kernel, tensors: list[Tensor]) -> Calls:
+def replayed(kernel: Kernel, tensors: list[Tensor]) -> Call:
     """The operations, without the cost of `grad`, `vmap`, modules and pytrees."""
-    lines = kernel.lines
-    if onednn_is_faster():
-        lines = [re.sub(r"(ops\.aten\.(b|add)?mm\.default)\(", r"matmul(\1, ", x) for x in lines]
-    body = [*kernel.setup, "def run():", *(f"    {line}" for line in lines), "return run"]
-    return Calls([_defined(kernel, body)(*tensors)], torch.inference_mode)
+    lines = (f"        {line}" for line in kernel.lines)
+    body = [*kernel.setup, "def run():", "    with torch.inference_mode():", *lines, "return run"]
+    return _defined(kernel, body)(*tensors)  # type: ignore[no-any-return]
 
 
 def _defined(kernel: Kernel, body: list[str]) -> Callable[..., Any]:
     names: dict[str, Any] = {"__name__": __name__, "torch": torch, "ops": torch.ops}
-    names["matmul"] = lambda op, *args, **kwargs: fastest(op, *args[-2:])(*args, **kwargs)
     parameters = ", ".join(f"b{index}" for index in range(len(kernel.tensors)))
     exec("\n    ".join([f"def kernel({parameters}):", *body]), names)
     return names["kernel"]  # type: ignore[no-any-return]
@@ -55,13 +46,15 @@ def _defined(kernel: Kernel, body: list[str]) -> Callable[..., Any]:
 
 def compile_kernels(
     jobs: Sequence[tuple[Kernel, list[Tensor]]], threads: int, on_miss: Call
-) -> list[Calls]:
+) -> list[Call]:
     """On a GPU, each is then replayed as one CUDA graph."""
     if any(tensors[0].is_cpu for _, tensors in jobs):
         require_cpp_compiler()
+        if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+            raise CannotCompileError("Python's headers are missing (on Debian: python3-dev)")
     on_miss()
     with quietly():
-        return [Calls([_compiled(kernel, tensors)]) for kernel, tensors in jobs]
+        return [_compiled(kernel, tensors) for kernel, tensors in jobs]
 
 
 def _compiled(kernel: Kernel, tensors: list[Tensor]) -> Call:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from purerl.compiler.matmuls import MATMULS
+from purerl.compiler.lowering import MATMULS
 from purerl.core.trees import tree_map
 
 aten = torch.ops.aten

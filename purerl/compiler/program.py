@@ -13,16 +13,14 @@ from torch import Tensor
 
 from purerl.compiler import cache, plain
 from purerl.compiler.loops import DONATING, TAPE
-from purerl.compiler.lowering import Kernel, Schedule, lower
-from purerl.compiler.plain import Call, Calls
+from purerl.compiler.lowering import Schedule, lower
+from purerl.compiler.plain import Call
 from purerl.core.errors import first_line
 from purerl.core.importing import without_collecting
 
 Mode = Literal["auto", "torch", True, False]
 NATIVE_TORCH = (2, 11), (2, 14)
 """The first and last versions that the native runner, with its private names, is tested on."""
-RARE = 300
-"""A kernel with under this fraction of a run's operations is not worth its seconds of compiling."""
 MULTIPLICATIONS_PER_THREAD = 30_000_000
 
 
@@ -94,26 +92,22 @@ def compile_programs(
         except Exception as error:
             reason = f"the code cannot be traced ({first_line(error)})"
             return Outcome("eager", reason if chain else None)
-        jobs = [job for each in bound for job in each.worth_compiling()]
-        outcome, calls = _first_that_works(chain, jobs, threads, begin)
+        reason = None
+        for name in chain:
+            try:
+                backend = _imported("native.building") if name == "native" else plain
+                jobs = [job for each in bound for job in each.jobs]
+                kernels = iter(backend.compile_kernels(jobs, threads, begin))
+                for each in bound:
+                    each.install([next(kernels) for _ in each.jobs], backend.repeated)
+                return Outcome(name, reason)
+            except cache.CannotCompileError as error:
+                reason = reason or str(error)
+            except Exception as error:
+                reason = reason or f"compiling failed ({first_line(error)})"
     for each in bound:
-        each.install({id(job): call for job, call in zip(jobs, calls, strict=False)})
-    return outcome
-
-
-def _first_that_works(
-    chain: list[Literal["native", "torch"]], jobs: list[Any], threads: int, on_miss: Call
-) -> tuple[Outcome, list[Calls]]:
-    reason = None
-    for name in chain:
-        try:
-            backend = _imported("native.building") if name == "native" else plain
-            return Outcome(name, reason), backend.compile_kernels(jobs, threads, on_miss)
-        except cache.CannotCompileError as error:
-            reason = reason or str(error)
-        except Exception as error:
-            reason = reason or f"compiling failed ({first_line(error)})"
-    return Outcome("eager", reason), []
+        each.install([plain.replayed(*job) for job in each.jobs], plain.repeated)
+    return Outcome("eager", reason)
 
 
 def threads_for(schedule: Schedule, most: int) -> int:
@@ -152,31 +146,15 @@ class _Bound:
             for shape, strides, dtype, device in schedule.buffers
         ]
         self.tensors = [*program.tensors, *schedule.constants, *buffers]
-        self.jobs: list[tuple[Kernel, list[Tensor]]] = [
+        self.jobs = [
             (kernel, [self.tensors[number] for number in kernel.tensors])
             for kernel in schedule.kernels
         ]
 
-    def worth_compiling(self) -> list[tuple[Kernel, list[Tensor]]]:
-        work = [len(kernel.lines) * kernel.calls for kernel, _ in self.jobs]
-        return [
-            job
-            for job, own in zip(self.jobs, work, strict=True)
-            if RARE * own > sum(work) or job[0].multiplications
-        ]
+    def install(self, kernels: list[Call], repeated: Callable[..., Call]) -> None:
+        def loop(length: int, count: int | None, steps: list[Any]) -> Call:
+            calls = [kernels[step] if isinstance(step, int) else loop(*step) for step in steps]
+            return repeated(calls, length if count is None else self.tensors[count])
 
-    def install(self, compiled: dict[int, Calls]) -> None:
-        kernels = [compiled.get(id(job)) or plain.replayed(*job) for job in self.jobs]
-        self.program.run = self._sequence(self.schedule.steps, kernels).run
+        self.program.run = loop(1, None, self.schedule.steps)
         self.program.results = [self.tensors[number] for number in self.schedule.results]
-
-    def _sequence(self, steps: list[Any], kernels: list[Calls]) -> Calls:
-        def call(step: Any) -> Call:
-            if isinstance(step, int):
-                return kernels[step].run
-            length, count, body = step
-            times = length if count is None else self.tensors[count]
-            return functools.partial(self._sequence(body, kernels).run, times)
-
-        is_one_kernel = len(steps) == 1 and isinstance(steps[0], int)
-        return kernels[steps[0]] if is_one_kernel else Calls([*map(call, steps)])

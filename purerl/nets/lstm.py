@@ -1,8 +1,7 @@
 """An LSTM that clears at episode starts, skips holes, and works under `vmap` and the compiler.
 
-Tracing a loop over time would put every step in the graph, and compiling would take minutes. So
-the two loops, forwards and backwards, are operators of their own, and the gradient is written out.
-Only a gradient of that gradient goes through a plain loop.
+Autograd would put every step in the graph, and compiling would take minutes. So the gradient is
+written out, and each direction is a `scan`. Only a gradient of that gradient takes a plain loop.
 """
 
 from collections.abc import Callable
@@ -10,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from purerl.compiler.loops import TAPE, scan
 
 
 class History(NamedTuple):
@@ -59,49 +60,42 @@ def step(drive: Tensor, weight: Tensor, memory: Tensor) -> Tensor:
     return torch.cat([read * cell.tanh(), cell], -1)
 
 
-def _steps(flag: Tensor) -> list[Tensor | None]:
-    """Each step's `[..., B, 1]` flags, or `None` where all are 1 and so change nothing."""
-    if not flag.is_cpu:  # Looking would make the host wait for the device.
-        return list(flag.unbind(-3))
-    usual = flag.movedim(-3, 0).flatten(1).all(1).tolist()
-    return [None if same else now for same, now in zip(usual, flag.unbind(-3), strict=True)]
-
-
 def _forwards(
-    drive: Tensor, weight: Tensor, memory: Tensor, keep: Tensor, advance: Tensor
+    drive: Tensor, weight: Tensor, first: Tensor, keep: Tensor, advance: Tensor
 ) -> Tensor:
-    memories = []
-    with torch.inference_mode():
-        for now, kept, moves in zip(drive.unbind(-3), _steps(keep), _steps(advance), strict=True):
-            after = step(now, weight, memory if kept is None else memory * kept)
-            memory = after if moves is None else torch.lerp(memory, after, moves)
-            memories.append(memory)
-    return torch.stack(memories, -3)
+    def one(memory: Tensor, now: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        drive, kept, moves = now
+        memory = torch.lerp(memory, step(drive, weight, memory * kept), moves)
+        return memory, memory
+
+    steps = tuple(x.movedim(-3, 0) for x in (drive, keep, advance))
+    return scan(one, first, steps)[1].movedim(0, -3).contiguous()  # type: ignore[no-any-return]
 
 
 def _backwards(
     incoming: Tensor, weight: Tensor, slopes: Tensor, keep: Tensor, advance: Tensor
 ) -> tuple[Tensor, Tensor]:
     width, transposed = weight.shape[-2], weight.mT.contiguous()
-    carried = torch.zeros_like(incoming.select(-3, 0))
-    drive_gradients = []
-    with torch.inference_mode():
-        columns = (x.unbind(-3) for x in (incoming, *slopes.split([4 * width, width, width], -1)))
-        steps = list(zip(*columns, _steps(keep), _steps(advance), strict=True))
-        for arriving, gate_slopes, cell_slope, forget, kept, moves in reversed(steps):
-            total = arriving + carried
-            hidden, cell = (total if moves is None else total * moves).chunk(2, -1)
-            cell = torch.addcmul(cell, hidden, cell_slope)
-            drive_gradients.append(torch.cat([cell, cell, hidden, cell], -1) * gate_slopes)
-            carried = torch.cat([drive_gradients[-1] @ transposed, cell * forget], -1)
-            carried = carried if kept is None else carried * kept
-            carried = carried if moves is None else torch.lerp(total, carried, moves)
-    return torch.stack(drive_gradients[::-1], -3), carried.clone()
+
+    def one(carried: Tensor, now: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        arriving, gate_slopes, cell_slope, forget, kept, moves = now
+        total = arriving + carried
+        hidden, cell = (total * moves).chunk(2, -1)
+        cell = torch.addcmul(cell, hidden, cell_slope)
+        of_drive = torch.cat([cell, cell, hidden, cell], -1) * gate_slopes
+        carried = torch.cat([of_drive @ transposed, cell * forget], -1) * kept
+        return torch.lerp(total, carried, moves), of_drive
+
+    columns = incoming, *slopes.split([4 * width, width, width], -1), keep, advance
+    steps = tuple(x.movedim(-3, 0).flip(0) for x in columns)
+    of_first, of_drive = scan(one, torch.zeros_like(steps[0][0]), steps)
+    return of_drive.flip(0).movedim(0, -3).contiguous(), of_first
 
 
 def _operator(loop: Callable[..., Any], returns: str, shapes: Callable[..., Any]) -> Any:
-    """Register a loop, which accepts any leading axes, as one opaque operator.
+    """Register a loop, which accepts any leading axes, as an operator that only `jit` looks into.
 
+    `torch.compile` would unroll it, and `vmap` would slow each of its steps.
     `torch.library.custom_op` would import Dynamo, which costs a run most of a second.
     """
     name = f"lstm{loop.__name__}"
@@ -116,7 +110,7 @@ def _operator(loop: Callable[..., Any], returns: str, shapes: Callable[..., Any]
         return operator(*leading), 0
 
     torch.library.register_vmap(operator, batched)
-    return operator
+    return lambda *x: (loop if not torch.compiler.is_compiling() and TAPE.get() else operator)(*x)
 
 
 def _like(steps: Tensor, width: int) -> Tensor:

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from purerl.compiler.cache import CannotCompileError, Entry, key_of, require_cpp_compiler
 from purerl.compiler.lowering import Kernel
-from purerl.compiler.native import cpp, runner
-from purerl.compiler.plain import Calls
+from purerl.compiler.native import cpp, loading
+from purerl.compiler.native.steps import repeated as repeated
+from purerl.compiler.plain import Call
 from purerl.core.errors import first_line
 from purerl.core.importing import without_collecting
 from purerl.system.processes import start
@@ -25,7 +26,7 @@ Layout = list[tuple[Any, ...]]
 
 def compile_kernels(
     jobs: Sequence[tuple[Kernel, list[Tensor]]], threads: int, on_miss: Callable[[], Any]
-) -> list[Calls]:
+) -> list[Call]:
     keys, missing = [], {}
     for kernel, tensors in jobs:
         layout: Layout = [(tuple(x.shape), x.stride(), x.dtype) for x in tensors]
@@ -50,13 +51,14 @@ def compile_kernels(
                 reasons = ["the compiler's process died"]
         if any(reasons):
             raise CannotCompileError(next(filter(None, reasons)))
-    return [runner.load(entries[key].folder, job[1]) for key, job in zip(keys, jobs, strict=True)]
+    pairs = zip(keys, jobs, strict=True)
+    return [loading.load(entries[key].folder, job[1], threads) for key, job in pairs]
 
 
 def preparing() -> contextlib.AbstractContextManager[Any]:
-    """Precompiles torch's headers on another core, while this one traces."""
+    """Builds torch's headers and the runner on another core, while this one traces."""
     require_cpp_compiler()
-    return _apart(0, cpp.precompiled_header)
+    return _apart(0, cpp.runner_library)
 
 
 def _inductor() -> ModuleType:

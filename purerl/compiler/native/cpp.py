@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from purerl.compiler.cache import Entry, cpp_compiler, machine
+from purerl.compiler.cache import Entry, cpp_compiler, key_of, machine
 from purerl.core.fingerprints import digest
 
-HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>\n#include <Python.h>\n#include <sstream>\n"
+HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
 FLAGS = {"cpp.vec_isa_ok": True, "cpp.enable_floating_point_contract_flag": "fast"}
 
 
@@ -26,6 +26,18 @@ def precompiled_header() -> Path:
             header.write_text(HEADER)
             entry.seal([header, _compile(header, header.name, precompiling=True)])
     return header
+
+
+def runner_library() -> Path:
+    source = Path(__file__).with_name("runner.cpp").read_text()
+    entry = Entry(key_of(source))
+    library = entry.folder / "runner.so"
+    with entry.lock():
+        if not entry.is_whole:
+            library.unlink(missing_ok=True)  # A process may have the damaged one loaded.
+            build_library(library, source)
+            entry.seal([library])
+    return library
 
 
 def build_library(library: Path, cpp: str) -> None:

@@ -19,9 +19,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from purerl.compiler.lowering import Kernel
 from purerl.compiler.native.cpp import FLAGS, build_library
+from purerl.compiler.native.loading import CONSTANTS, LIBRARY, SOURCE
 from purerl.compiler.native.passes import tidy
 from purerl.compiler.native.rewrites import cpu_rewrites
-from purerl.compiler.native.runner import CONSTANTS, LIBRARY, SOURCE
 from purerl.compiler.native.source import split
 from purerl.compiler.plain import as_function
 from purerl.core.errors import quietly
@@ -47,7 +47,7 @@ def rewritten(kernel: Kernel, tensors: list[Tensor], threads: int) -> GraphModul
 
 @contextlib.contextmanager
 def build(kernel: Kernel, layout: list[Any], threads: int) -> Iterator[list[Path]]:
-    """The files that `runner.load` needs. layout: each tensor's shape, strides and type."""
+    """The files that `loading.load` needs. layout: each tensor's shape, strides and type."""
     tensors = [torch.empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in layout]
     known = torch._inductor.config.get_config_copy()
     settings = {k: v for k, v in (SETTINGS | {"cpp.threads": threads}).items() if k in known}

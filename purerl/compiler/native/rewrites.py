@@ -9,7 +9,6 @@ import torch._inductor.test_operators
 from torch import Tensor
 from torch._inductor.inductor_prims import force_stride_order
 
-from purerl.compiler.matmuls import suits_onednn
 
 aten = torch.ops.aten
 stored: Callable[[Tensor], Tensor] = torch.ops._inductor_test.realize.default
@@ -70,16 +69,11 @@ def matmul(left: Tensor, right: Tensor, *, threads: int) -> Any:
         right = _laid_out(right)
         first, *rest = (left[..., k : k + 1] * right[..., k : k + 1, :] for k in range(inner))
         return sum(rest, first)
+    if columns <= THIN and left.stride(-1) == 1:  # Dot products, which fuse as well.
+        return (left[..., None, :] * _laid_out(right.mT)[..., None, :, :]).sum(-1)
     if rows == 1 and left.dim() == 3:  # Inductor would do this too, but after `passes.tidy`.
         return (left.mT * right).sum(1, keepdim=True)
-    if suits_onednn(left, right):  # The rewrites below only make up for MKL.
-        return NotImplemented
-    shared = _by_thread(left, right, threads) if threads > 1 and left.dim() == 2 else NotImplemented
-    if shared is not NotImplemented:
-        return shared
-    if columns < min(rows, NARROW):  # BLAS vectorises along the columns of its result.
-        return (right.mT @ left.mT).mT
-    return NotImplemented
+    return _by_thread(left, right, threads) if threads > 1 and left.dim() == 2 else NotImplemented
 
 
 def addmm(

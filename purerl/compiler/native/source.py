@@ -9,21 +9,19 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from torch._inductor.codecache import CppPythonBindingsCodeCache as Bindings
-
-from purerl.compiler.native.runner import WRITE_INTO_BUFFERS
-
-BOOKKEEPING = (
+BOUND = (
     "empty_strided_cpu",
     "reinterpret_tensor",
     "assert_size_stride",
     "assert_size_stride_grouped",
     "args.clear",
+    "extern_kernels.mm",
+    "extern_kernels.bmm",
 )
 
 
 def split(module: str, constants: Collection[str]) -> tuple[str, str]:
-    """The C++ of all loops, and the Python that `program.load` runs."""
+    """The C++ of all loops, and the Python that `loading.load` runs."""
     statements = ast.parse(module).body
     (call,) = (s for s in statements if isinstance(s, ast.FunctionDef) and s.name == "call")
     if ast.unparse(call.body[-1]) != "return ()":
@@ -33,39 +31,23 @@ def split(module: str, constants: Collection[str]) -> tuple[str, str]:
         for s in statements
         if isinstance(s, ast.Assign) and _callee(s.value) == "async_compile.cpp_pybinding"
     }
-    entries = {name: f"loop{index}" for index, name in enumerate(loops)}
 
     given = {*loops, *constants, "extern_kernels", "args", *dir(builtins)}
     wanted = _names(call, ast.Load) - _names(call, ast.Store) - given
     preamble = [s for s in statements if _defined_by(s) & (wanted | {"torch"})]
     if missing := wanted.difference(*map(_defined_by, preamble)):
         raise RuntimeError(f"the program needs {', '.join(missing)}")
-    matmuls = [f"extern_kernels.{name}" for name in WRITE_INTO_BUFFERS]
-    harmless = {*loops, *BOOKKEEPING, *matmuls}
-    only_fills = all(
-        _callee(node) in harmless for node in ast.walk(call) if isinstance(node, ast.Call)
-    )
-    python = [*map(ast.unparse, [*preamble, call]), f"LOOPS = {entries}"]
-    python.append(f"ONLY_FILLS_BUFFERS = {only_fills}")
-
-    bound = [_with_binding(entries[name], *loop) for name, loop in loops.items()]
-    # Headers go first, as inside a namespace they must find themselves already included.
-    headers = dict.fromkeys(re.findall(r"^#(?:include|define PY_).*", "\n".join(bound), re.M))
-    return "\n".join([*headers, *bound]), "\n".join(python)
+    callees = {_callee(node) for node in ast.walk(call) if isinstance(node, ast.Call)}
+    python = [*map(ast.unparse, [*preamble, call]), f"LOOPS = {[*loops]}"]
+    python.append(f"ONLY_FILLS_BUFFERS = {callees <= {*loops, *BOUND}}")
+    return "\n".join(_as_step(name, *loop) for name, loop in loops.items()), "\n".join(python)
 
 
-def _with_binding(entry: str, types: list[str], code: str) -> str:
-    arguments = ", ".join(
-        f"parse_arg<{kind.replace('const ', '')}>(args, {n})" for n, kind in enumerate(types)
-    )
-    binding = Bindings.suffix_template.format(
-        arg_len=len(types),
-        call_entry_func=Bindings.call_entry_function.format(arguments),
-        entry_func=entry,
-        extra_parse_arg="",
-    )
-    both = re.sub(r"\bkernel\(", f"{entry}(", code + binding)
-    return f"namespace of_{entry} {{\n{both}\n}}"
+def _as_step(name: str, types: list[str], code: str) -> str:
+    """A loop as a function that takes its arguments as one array."""
+    arguments = ", ".join(f"({kind}) words[{index}]" for index, kind in enumerate(types))
+    inner = re.sub(r'extern "C"\s+void\s+kernel\(', f"static void inner_{name}(", code)
+    return f'{inner}\nextern "C" void {name}(int64_t* words) {{ inner_{name}({arguments}); }}'
 
 
 def _callee(node: ast.AST) -> str | None:

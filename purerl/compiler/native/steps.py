@@ -1,0 +1,91 @@
+"""Calls as data for `runner.cpp`, so that a whole program is one call from Python."""
+
+import ctypes
+import functools
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from purerl.compiler.native import cpp
+from purerl.compiler.plain import Call
+
+LANES = 16
+MULTIPLICATIONS_PER_THREAD = 400_000
+"""Fewer would not pay for the barrier."""
+_raised = threading.local()
+
+
+@functools.cache
+def _runner() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(cpp.runner_library()))
+    library.run.restype = ctypes.c_char_p
+    return library
+
+
+class Step:
+    """A native function with its arguments, which it keeps alive."""
+
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self.function, self.arguments, self._run = function, arguments, _runner().run
+        self.words = (ctypes.c_int64 * (1 + len(arguments)))(*map(_word, (function, *arguments)))
+
+    def __call__(self) -> None:
+        if message := self._run(self.words):
+            raise vars(_raised).pop("error", None) or RuntimeError(message.decode())
+
+
+def _word(argument: Any) -> int | None:
+    if isinstance(argument, Tensor):
+        return argument.data_ptr()
+    if isinstance(argument, int):
+        return argument
+    return ctypes.cast(getattr(argument, "words", argument), ctypes.c_void_p).value
+
+
+def repeated(calls: Sequence[Call], times: int | Tensor = 1) -> Call:
+    steps = [call if isinstance(call, Step) else _callback(call) for call in calls]
+    return Step(_runner().repeat, torch.as_tensor(times, dtype=torch.int64), *steps, 0)
+
+
+def _callback(call: Call) -> Step:
+    def fails() -> bool:
+        try:
+            call()
+        except BaseException as error:  # It cannot pass through C++.
+            _raised.error = error
+        return hasattr(_raised, "error")
+
+    return Step(_runner().python, ctypes.CFUNCTYPE(ctypes.c_bool)(fails))
+
+
+def matmul(left: Tensor, right: Tensor, *, out: Tensor, threads: int) -> Call:
+    """`torch.mm` or `torch.bmm`."""
+    if out.dtype != torch.float32 or not left.numel():
+        return functools.partial(torch.matmul, left, right, out=out)
+    left, right, out = min((left, right, out), (right.mT, left.mT, out.mT), key=_cycles)
+    batches, (rows, inner), columns = len(out) if out.dim() == 3 else 1, left.shape[-2:], out.shape[-1]
+    threads = max(1, min(threads, out.numel() * inner // MULTIPLICATIONS_PER_THREAD))
+    shares = threads // math.gcd(batches, threads)
+    by_rows = rows >= min(columns, LANES * shares)
+    sizes = batches, rows, inner, columns, *((shares, 1) if by_rows else (1, shares)), threads
+    matrices = (word for x in (left, right, out) for word in (x, x.stride(0), *_strides(x)))
+    return Step(_runner().matmul, *sizes, *matrices)
+
+
+def _strides(matrices: Tensor) -> tuple[int, int]:
+    """An axis of one entry can have any stride, so it gets that of row-major order."""
+    (rows, columns), (down, across) = matrices.shape[-2:], matrices.stride()[-2:]
+    across = across if columns > 1 else 1
+    return down if rows > 1 else columns * across, across
+
+
+def _cycles(operands: tuple[Tensor, Tensor, Tensor]) -> float:
+    """Roughly. `brgemm` vectorises along the columns, and what is not row-major is copied."""
+    left, right, _ = operands
+    copied = [x.shape[-2:] for x in operands if _strides(x)[1] != 1]
+    tiles = sum(math.ceil(rows / LANES) * math.ceil(columns / LANES) for rows, columns in copied)
+    return 64 * tiles + math.prod(left.shape[-2:]) * math.ceil(right.shape[-1] / LANES) / 2
