@@ -10,7 +10,11 @@ import torch
 from purerl.compiler.cache import Entry, cpp_compiler, key_of, machine
 from purerl.core.fingerprints import digest
 
-HEADER = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
+HEADER = """#include <torch/csrc/inductor/cpp_prefix.h>
+#include <c10/util/FunctionRef.h>
+using Share = c10::function_ref<void(int64_t)>;
+extern "C" void purerl_share_out(int64_t count, const Share& share);
+"""
 FLAGS = {"cpp.vec_isa_ok": True, "cpp.enable_floating_point_contract_flag": "fast"}
 
 
@@ -29,7 +33,7 @@ def precompiled_header() -> Path:
 
 
 def runner_library() -> Path:
-    source = Path(__file__).with_name("runner.cpp").read_text()
+    source = "".join(Path(__file__).with_name(f"{x}.cpp").read_text() for x in ("pool", "runner"))
     entry = Entry(key_of(source))
     library = entry.folder / "runner.so"
     with entry.lock():

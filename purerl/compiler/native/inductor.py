@@ -60,7 +60,7 @@ def build(kernel: Kernel, layout: list[Any], threads: int) -> Iterator[list[Path
     ):
         library, source, data = (Path(scratch, name) for name in (LIBRARY, SOURCE, CONSTANTS))
         module, constants = _write_module(rewritten(kernel, tensors, threads), tensors)
-        cpp, python = split(module, constants)
+        cpp, python = split(module, constants, threads)
         build_library(library, cpp)
         source.write_text(python)
         torch.save(constants, data)

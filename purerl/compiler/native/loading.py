@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from purerl.compiler.native.arena import Arena
-from purerl.compiler.native.steps import Step, matmul, repeated
+from purerl.compiler.native.steps import Step, matmul, repeated, runner
 from purerl.compiler.plain import Call
 
 LIBRARY, SOURCE, CONSTANTS = "loops.so", "program.py", "constants.pt"
@@ -23,6 +23,7 @@ def load(folder: Path, tensors: list[Tensor], threads: int) -> Call:
     """One native step. With an operation of torch's such as a convolution, Python makes the calls."""
     names: dict[str, Any] = torch.load(folder / CONSTANTS, weights_only=True)
     exec(compile((folder / SOURCE).read_bytes(), folder / SOURCE, "exec"), names)
+    runner()
     library = ctypes.CDLL(str(folder / LIBRARY))
 
     def call(using: Callable[[Binder], Any], **others: Any) -> Any:

@@ -48,17 +48,12 @@ def _laid_out(x: Tensor, layout: torch.memory_format = torch.contiguous_format) 
     return force_stride_order(x, model.stride())  # type: ignore[no-any-return]
 
 
-def _by_thread(left: Tensor, right: Tensor, threads: int) -> Any:
-    """Each thread takes the samples that it has in the loops around, so they stay in its cache."""
-    (rows, inner), columns = left.shape, right.shape[1]
-    over_samples = left.stride(0) == 1  # A weight's gradient sums over them.
-    samples, weights = (inner, rows * columns) if over_samples else (rows, inner * columns)
-    if samples % threads or samples < FEWEST_SAMPLES * threads or weights > MOST_WEIGHTS:
+def _by_samples(left: Tensor, right: Tensor, threads: int) -> Any:
+    """A weight's gradient sums over samples. Each thread takes those that are in its cache."""
+    (rows, samples), columns = left.shape, right.shape[1]
+    if samples % threads or samples < FEWEST_SAMPLES * threads or rows * columns > MOST_WEIGHTS:
         return NotImplemented
-    if over_samples:
-        shares = left.mT.reshape(threads, -1, rows).mT @ right.reshape(threads, -1, columns)
-        return shares.sum(0)
-    return (left.reshape(threads, -1, inner) @ right.expand(threads, -1, -1)).reshape(rows, columns)
+    return (left.mT.reshape(threads, -1, rows).mT @ right.reshape(threads, -1, columns)).sum(0)
 
 
 def matmul(left: Tensor, right: Tensor, *, threads: int) -> Any:
@@ -73,7 +68,8 @@ def matmul(left: Tensor, right: Tensor, *, threads: int) -> Any:
         return (left[..., None, :] * _laid_out(right.mT)[..., None, :, :]).sum(-1)
     if rows == 1 and left.dim() == 3:  # Inductor would do this too, but after `passes.tidy`.
         return (left.mT * right).sum(1, keepdim=True)
-    return _by_thread(left, right, threads) if threads > 1 and left.dim() == 2 else NotImplemented
+    shared = threads > 1 and left.dim() == 2 and left.stride(0) == 1
+    return _by_samples(left, right, threads) if shared else NotImplemented
 
 
 def addmm(

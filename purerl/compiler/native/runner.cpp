@@ -34,7 +34,7 @@ struct Matrix {
 };
 
 struct Matmul {
-  int64_t batches, rows, inner, columns, row_shares, column_shares, threads;
+  int64_t batches, rows, inner, columns, row_blocks, column_blocks, threads;
   Matrix left, right, out;
 };
 
@@ -77,20 +77,15 @@ static void multiply(Matrix left, Matrix right, Matrix out, int64_t rows, int64_
 }
 
 extern "C" void matmul(const Matmul& x) {
-  auto share = [&](int64_t index) {
-    int64_t shares = x.row_shares * x.column_shares, batch = index / shares;
-    int64_t r = index % shares / x.column_shares, c = index % x.column_shares;
-    int64_t i = x.rows * r / x.row_shares, j = x.columns * c / x.column_shares;
-    multiply(x.left.from(batch, i, 0), x.right.from(batch, 0, j), x.out.from(batch, i, j),
-             x.rows * (r + 1) / x.row_shares - i, x.inner, x.columns * (c + 1) / x.column_shares - j);
-  };
-  int64_t count = x.batches * x.row_shares * x.column_shares;
-  if (x.threads == 1) {
-    for (int64_t index = 0; index < count; index++) share(index);
-  } else {
-#pragma omp parallel for num_threads(x.threads)
-    for (int64_t index = 0; index < count; index++) share(index);
-  }
+  int64_t blocks = x.row_blocks * x.column_blocks, count = x.batches * blocks;
+  purerl_share_out(x.threads, [=](int64_t share) {
+    for (int64_t k = count * share / x.threads; k < count * (share + 1) / x.threads; k++) {
+      int64_t batch = k / blocks, r = k % blocks / x.column_blocks, c = k % x.column_blocks;
+      int64_t i = x.rows * r / x.row_blocks, rows = x.rows * (r + 1) / x.row_blocks - i;
+      int64_t j = x.columns * c / x.column_blocks, columns = x.columns * (c + 1) / x.column_blocks - j;
+      multiply(x.left.from(batch, i, 0), x.right.from(batch, 0, j), x.out.from(batch, i, j), rows, x.inner, columns);
+    }
+  });
 }
 
 extern "C" void repeat(const Repeat& loop) {
@@ -99,7 +94,9 @@ extern "C" void repeat(const Repeat& loop) {
 }
 
 extern "C" void python(const Callback& callback) {
-  if (callback.fails()) throw std::runtime_error("a callback failed");
+  bool before = std::exchange(beside_torch, true), failed = callback.fails();
+  beside_torch = before;
+  if (failed) throw std::runtime_error("a callback failed");
 }
 
 // Returns the error's message, if there is one.

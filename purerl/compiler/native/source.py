@@ -18,9 +18,15 @@ BOUND = (
     "extern_kernels.mm",
     "extern_kernels.bmm",
 )
+PARALLEL = re.compile(
+    r"^( *)#pragma omp for(.* collapse\((?P<depth>\d+)\))?.*\n(?P<nest>(.*\n)+?\1}\n)", re.M
+)
+FOR = re.compile(
+    r"for\(int64_t (?P<x>\w+)=\S+\(0L*\); \1<\S+\((?P<end>\d+)L*\); \1\+=\S+\((?P<step>\d+)L*\)\)"
+)
 
 
-def split(module: str, constants: Collection[str]) -> tuple[str, str]:
+def split(module: str, constants: Collection[str], threads: int) -> tuple[str, str]:
     """The C++ of all loops, and the Python that `loading.load` runs."""
     statements = ast.parse(module).body
     (call,) = (s for s in statements if isinstance(s, ast.FunctionDef) and s.name == "call")
@@ -40,7 +46,23 @@ def split(module: str, constants: Collection[str]) -> tuple[str, str]:
     callees = {_callee(node) for node in ast.walk(call) if isinstance(node, ast.Call)}
     python = [*map(ast.unparse, [*preamble, call]), f"LOOPS = {[*loops]}"]
     python.append(f"ONLY_FILLS_BUFFERS = {callees <= {*loops, *BOUND}}")
-    return "\n".join(_as_step(name, *loop) for name, loop in loops.items()), "\n".join(python)
+    cpp = "\n".join(_as_step(name, *loop) for name, loop in loops.items())
+    cpp = PARALLEL.sub(lambda found: _shared_out(found["nest"], int(found["depth"] or 1), threads), cpp)
+    return re.sub(r"#pragma omp (parallel|single|for).*", "", cpp).replace("omp_get_thread_num()", "0"), "\n".join(python)
+
+
+def _shared_out(nest: str, depth: int, threads: int) -> str:
+    """OpenMP's loop for the runner's pool. One whose threads would add up a total stays serial."""
+    loops = [*FOR.finditer(nest)][:depth]
+    if re.search(r"_local\b|local_buffer|atomic_add", nest) or not nest.lstrip().startswith(loops[0][0] if loops else "?"):
+        return nest
+    counts = {loop: -(-int(loop["end"]) // int(loop["step"])) for loop in loops}
+    loop = max(loops, key=counts.__getitem__)
+    x, step, count, shares = loop["x"], loop["step"], counts[loop], min(threads, counts[loop])
+    begin, end = (f"{count} * {share} / {shares} * {step}" for share in ("share", "(share + 1)"))
+    own = f"for (int64_t {x} = {begin}, end = {end}; {x} < end; {x} += {step})"
+    nest = nest[: loop.start()] + own + nest[loop.end() :]
+    return f"purerl_share_out({shares}, [=](int64_t share) {{\n{nest}}});\n"
 
 
 def _as_step(name: str, types: list[str], code: str) -> str:

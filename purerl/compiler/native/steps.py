@@ -20,8 +20,8 @@ _raised = threading.local()
 
 
 @functools.cache
-def _runner() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(cpp.runner_library()))
+def runner() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(cpp.runner_library()), ctypes.RTLD_GLOBAL)  # Loops call its pool.
     library.run.restype = ctypes.c_char_p
     return library
 
@@ -30,7 +30,7 @@ class Step:
     """A native function with its arguments, which it keeps alive."""
 
     def __init__(self, function: Any, *arguments: Any) -> None:
-        self.function, self.arguments, self._run = function, arguments, _runner().run
+        self.function, self.arguments, self._run = function, arguments, runner().run
         self.words = (ctypes.c_int64 * (1 + len(arguments)))(*map(_word, (function, *arguments)))
 
     def __call__(self) -> None:
@@ -48,7 +48,7 @@ def _word(argument: Any) -> int | None:
 
 def repeated(calls: Sequence[Call], times: int | Tensor = 1) -> Call:
     steps = [call if isinstance(call, Step) else _callback(call) for call in calls]
-    return Step(_runner().repeat, torch.as_tensor(times, dtype=torch.int64), *steps, 0)
+    return Step(runner().repeat, torch.as_tensor(times, dtype=torch.int64), *steps, 0)
 
 
 def _callback(call: Call) -> Step:
@@ -59,7 +59,7 @@ def _callback(call: Call) -> Step:
             _raised.error = error
         return hasattr(_raised, "error")
 
-    return Step(_runner().python, ctypes.CFUNCTYPE(ctypes.c_bool)(fails))
+    return Step(runner().python, ctypes.CFUNCTYPE(ctypes.c_bool)(fails))
 
 
 def matmul(left: Tensor, right: Tensor, *, out: Tensor, threads: int) -> Call:
@@ -69,11 +69,11 @@ def matmul(left: Tensor, right: Tensor, *, out: Tensor, threads: int) -> Call:
     left, right, out = min((left, right, out), (right.mT, left.mT, out.mT), key=_cycles)
     batches, (rows, inner), columns = len(out) if out.dim() == 3 else 1, left.shape[-2:], out.shape[-1]
     threads = max(1, min(threads, out.numel() * inner // MULTIPLICATIONS_PER_THREAD))
-    shares = threads // math.gcd(batches, threads)
-    by_rows = rows >= min(columns, LANES * shares)
-    sizes = batches, rows, inner, columns, *((shares, 1) if by_rows else (1, shares)), threads
+    blocks = threads // math.gcd(batches, threads)
+    by_rows = rows >= min(columns, LANES * blocks)
+    sizes = batches, rows, inner, columns, *((blocks, 1) if by_rows else (1, blocks)), threads
     matrices = (word for x in (left, right, out) for word in (x, x.stride(0), *_strides(x)))
-    return Step(_runner().matmul, *sizes, *matrices)
+    return Step(runner().matmul, *sizes, *matrices)
 
 
 def _strides(matrices: Tensor) -> tuple[int, int]:

@@ -1,0 +1,81 @@
+// Threads that take shares of a loop. Unlike with OpenMP, nobody waits for a thread that has no
+// core: the caller takes back each share that has not begun. Who runs a share changes no bit.
+
+#include <pthread.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <thread>
+
+enum State { IDLE, OFFERED, TAKEN };
+constexpr auto SPIN = std::chrono::microseconds(500);  // Longer than most gaps between two loops.
+
+static void relax(int& spins) {
+  if (++spins % 256 == 0) std::this_thread::yield();
+}
+
+struct alignas(128) Worker {
+  std::atomic<State> state = IDLE;
+  const Share* share;
+  std::exception_ptr error;
+  std::atomic<bool> asleep = false;
+  std::condition_variable alarm;
+  std::mutex mutex;
+
+  void attempt(int64_t index) {
+    State offered = OFFERED;
+    if (!state.compare_exchange_strong(offered, TAKEN)) return;
+    try {
+      (*share)(index);
+    } catch (...) {
+      error = std::current_exception();
+    }
+    state.store(IDLE, std::memory_order_release);
+  }
+
+  void serve(int64_t index) {
+    for (std::unique_lock lock(mutex);; attempt(index)) {
+      auto until = std::chrono::steady_clock::now() + SPIN;
+      for (int spins = 0; state != OFFERED; relax(spins))
+        if (spins % 256 == 255 && std::chrono::steady_clock::now() > until) {
+          asleep = true;
+          alarm.wait(lock);  // If it misses a call, the next offer wakes it.
+          asleep = false;
+          break;
+        }
+    }
+  }
+};
+
+// Each calling thread has its own, which is never freed. A fork has none of its threads.
+static thread_local std::deque<Worker>* pool;
+static int forgetting = pthread_atfork(nullptr, nullptr, [] { pool = nullptr; });
+// Between torch's own operations, OpenMP's threads are spinning on the cores.
+static thread_local bool beside_torch;
+
+extern "C" void purerl_share_out(int64_t count, const Share& share) {
+  if (count == 1) return share(0);
+  auto& workers = *(pool ? pool : pool = new std::deque<Worker>);
+  for (int64_t k = 0; k < count; k++) {
+    if (k == int64_t(workers.size())) {
+      Worker& added = workers.emplace_back();
+      if (k) std::thread(&Worker::serve, &added, k).detach();
+    }
+    workers[k].share = &share;
+    workers[k].state.store(OFFERED, std::memory_order_release);
+    if (workers[k].asleep && !beside_torch) workers[k].alarm.notify_one();
+  }
+  if (beside_torch) {
+#pragma omp parallel for
+    for (int64_t k = 0; k < count; k++) workers[k].attempt(k);
+  }
+  for (int64_t k = 0; k < count; k++)
+    if (workers[k].state == OFFERED) workers[k].attempt(k);
+  std::exception_ptr error;
+  for (int64_t k = 0; k < count; k++) {
+    for (int spins = 0; workers[k].state != IDLE;) relax(spins);
+    if (workers[k].error) error = std::exchange(workers[k].error, nullptr);
+  }
+  if (error) std::rethrow_exception(error);
+}
