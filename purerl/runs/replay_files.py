@@ -30,7 +30,7 @@ class ReplayFiles:
         chunks = [chunk for chunk in self.chunks if chunk[1] > oldest]
         for first in range(max(self._unsaved_from, oldest), written, step):
             end = min(first + step, written)
-            name = f"{self.prefix}-{written:012d}-{first:012d}.safetensors"
+            name = f"{self.prefix}-{written:012d}-{first:012d}-{end:012d}.safetensors"
             if (name, end) not in chunks:
                 at = torch.arange(first, end) % self.capacity
                 rows = {key: column[at].cpu().numpy() for key, column in self.columns.items()}
@@ -57,6 +57,7 @@ class ReplayFiles:
             before = torch.searchsorted(following.sort().values, rows)
             self.columns["steps_before"][rows % self.capacity] = before
             self.replay.steps.fill_(len(steps))
+            self.chunks, self._unsaved_from = [], 0  # Its chunks lack those numbers.
         numbers = self.columns["steps_before"][following % self.capacity]
         self.replay.store.columns["step_rows"].fill_(NONE)[numbers % self.capacity] = steps
 

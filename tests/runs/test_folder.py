@@ -18,7 +18,7 @@ from purerl.runs.folder import RunFolder
 from purerl.runs.replay_files import ReplayFiles
 from purerl.trainer import replay
 from tests import tasks
-from tests.helpers import checkpoint
+from tests.helpers import assert_same_bits, checkpoint
 
 COMMANDS = [
     ["resume"],
@@ -154,6 +154,14 @@ def test_a_folder_of_a_released_format_still_loads_and_resumes(tmp_path, name):
     )
     resumed = purerl.resume(folder, total_steps=2 * expected["env_steps"]).summary
     assert (resumed["status"], resumed["env_steps"]) == ("finished", 2 * expected["env_steps"])
+
+
+def test_two_resumes_of_format_1_equal_one(tmp_path):
+    for name, totals in {"once": [96], "twice": [80, 96]}.items():
+        folder = shutil.copytree(Path(__file__).parent / "format_1/sac", tmp_path / name)
+        for total in totals:
+            purerl.resume(folder, total_steps=total)
+    assert_same_bits(tmp_path / "once", tmp_path / "twice")
 
 
 def test_the_replay_of_format_1_opens_whole(tmp_path):
