@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from purerl.compiler.graph import Block, Graph, Operation, Value
+from purerl.compiler.loops import tensors_of
 from purerl.core.trees import tree_leaves, tree_map
 
 aten = torch.ops.aten
@@ -20,6 +21,8 @@ OBSTACLES = {
     torch.Tag.nondeterministic_seeded: "it draws random numbers",
 }
 LEAVING_TORCH = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
+LEAVING_TORCH |= {Tensor.__float__, Tensor.__index__}  # As `torch.Tensor([x])` calls them.
+FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
 
 
 class UntraceableError(Exception):
@@ -32,10 +35,12 @@ class Tape(TorchDispatchMode):
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.obstacle: str | None = None
+        self.checked: list[Tensor] = []
+        """Each tensor that `require_unspent` has let pass."""
         self._values: dict[Any, Value] = {}
         self._computed: set[StorageWeakRef] = set()
         self._blocks, self._paused = [Block()], False
-        self._constants: dict[Value, Tensor] = {}
+        self.constants: dict[Value, Tensor] = {}
         self._inputs = [self._values.setdefault(_place(x), _describe(x)) for x in tensors]
         self._outside = set(self._inputs)
 
@@ -47,7 +52,7 @@ class Tape(TorchDispatchMode):
         finally:
             if self.obstacle:  # It is also the cause of any error that followed it.
                 raise UntraceableError(self.obstacle)
-        return Graph(self._blocks[0], self._inputs, self._constants, values)
+        return Graph(self._blocks[0], self._inputs, self.constants, values)
 
     @contextlib.contextmanager
     def loop(self, length: int, count: Tensor | None) -> Iterator[Tensor]:
@@ -129,7 +134,7 @@ class Tape(TorchDispatchMode):
                     "it reaches a tensor's memory by other means than torch's operations"
                 )
             self._values[place] = _describe(tensor)
-            self._constants[self._values[place]] = tensor
+            self.constants[self._values[place]] = tensor
             self._outside.add(self._values[place])
         return self._values[place]
 
@@ -146,6 +151,13 @@ class _Watch(TorchFunctionMode):
     ) -> Any:
         if function in LEAVING_TORCH:
             self.tape.obstacle = "it takes a tensor's values out of torch"
+        data = (*args, *(kwargs or {}).values()) if function in FROM_DATA else ()
+        if function in (Tensor.__getitem__, Tensor.__setitem__) and isinstance(args[1], tuple):
+            data = args[1]
+        if tensors_of([each for each in data if isinstance(each, list | tuple)]):
+            self.tape.obstacle = "it makes a tensor from a list of tensors, without torch.stack"
+        if function is Tensor.__deepcopy__:
+            return args[0].clone()
         if function is torch.nn.functional.one_hot:
             function = _one_hot
         return function(*args, **(kwargs or {}))

@@ -1,7 +1,8 @@
 """`jit` and `vmap`, for any pure function of pytrees."""
 
-import contextlib
+import enum
 import functools
+import numbers
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +13,23 @@ import torch
 from torch import Tensor
 from torch.func import debug_unwrap
 
-from purerl.compiler.loops import DONATING, map_outside_stores, memory_of
+from purerl.compiler.loops import (
+    DONATING,
+    TAPE,
+    donating,
+    in_stores,
+    is_spent,
+    map_outside_stores,
+    memory_of,
+    require_unspent,
+    spend,
+    tensors_of,
+)
 from purerl.compiler.program import Mode, Outcome, Program, compile_programs, threads_for
 from purerl.core.errors import PurerlError
 from purerl.core.trees import tree_leaves
+
+CONSTANTS = numbers.Number, str, bytes, enum.Enum, np.generic, np.ndarray, torch.Size, torch.dtype
 
 
 def vmap(function: Callable[..., Any], in_dims: Any = 0) -> Callable[..., Any]:
@@ -44,19 +58,24 @@ def jit(function: Callable[..., Any], compile: Mode = "auto") -> Callable[..., A
 
     Arguments other than tensors and arrays are constants, and another value compiles again. Each
     `Store` in the arguments, such as a state's replay, is donated: it is written in place, so pass
-    on the state that comes out, and do not use the old one's store again. All else is copied.
+    on the state that comes out. Using the old one's store is then an error. All else is copied.
     """
     variants: dict[Any, Compiled] = {}
 
     @functools.wraps(function)
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = optree.tree_flatten((args, kwargs))  # type: ignore[var-annotated, arg-type]
+        orders: list[Any] = []  # Structures are equal whatever the order of their dicts.
+        arguments: Any = args, kwargs
+        leaves, structure = optree.tree_flatten(
+            arguments,
+            lambda node: isinstance(node, dict) and bool(orders.extend(node)),  # type: ignore[func-returns-value]
+        )
         leaves = [torch.as_tensor(x) if isinstance(x, np.ndarray) else x for x in leaves]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        # Under another transform, that one must see the operations.
-        if DONATING.get() or not tensors or any(map(_is_transformed, tensors)):
+        # Under another transform, that one must see the operations. `grad` wraps even new tensors.
+        if DONATING.get() or not tensors or any(map(_is_transformed, [torch.empty(0), *tensors])):
             return function(*args, **kwargs)
-        key = (structure, *map(_signature, leaves))
+        key = (structure, torch.is_grad_enabled(), *orders, *map(_signature, leaves))
         if (variant := variants.get(key)) is None:
             variant = variants[key] = Compiled(function, compile, structure.unflatten(leaves))
         return variant(tensors)
@@ -73,7 +92,7 @@ def _signature(leaf: Any) -> Any:
         return leaf.shape, leaf.dtype, leaf.device
     if type(leaf).__hash__ is None:
         raise PurerlError(f"jit takes tensors and constants, not a {type(leaf).__name__}.")
-    return type(leaf), leaf
+    return type(leaf), repr(leaf) if isinstance(leaf, float | np.floating) else leaf  # -0.0 == 0.0
 
 
 class Compiled:
@@ -85,19 +104,32 @@ class Compiled:
         """arguments: the positional and the named ones. Without `threads`, the work decides."""
         self.function, self.mode, self.threads = function, mode, threads
         self.leaves, self.structure = optree.tree_flatten(arguments)
-        own, given = _tensors(map_outside_stores(_copy, arguments)), _tensors(arguments)
-        self.donated = [mine is theirs for mine, theirs in zip(own, given, strict=True)]
-        self.program = Program(self._procedure, own)
+        stored = zip(self.leaves, in_stores(arguments), strict=True)
+        self.donated = [donated for leaf, donated in stored if isinstance(leaf, Tensor)]
+        self.program = Program(self._procedure, tensors_of(map_outside_stores(_copy, arguments)))
         self.outcome: Outcome | None = None
+        self.written: list[int] = []
+        """The indices of the donated tensors that the function overwrites."""
+        self.closed_over: list[Tensor] = []
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         own, is_bound = self.program.tensors, self.outcome is not None
+        is_eager = self.outcome is not None and self.outcome.compiler == "eager"
+        may_write, lent = self.written or not is_bound, dict[int, Tensor]()
         for index, (tensor, donated) in enumerate(zip(tensors, self.donated, strict=True)):
-            if not donated:
-                own[index].copy_(tensor)
-            elif tensor is not own[index] or not is_bound:
-                own[index], is_bound = tensor.contiguous(), False
-        if not is_bound:
+            if not donated:  # Eagerly, autograd may have kept the last call's.
+                own[index] = _copy(tensor) if is_eager else own[index].copy_(tensor)
+                continue
+            is_shared = (at := tensor.data_ptr()) in lent or tensor._base is not None
+            if (is_shared and may_write) or not tensor.is_contiguous():
+                require_unspent(tensor)
+                own[index], is_bound = _copy(tensor), False
+                continue
+            lent[at] = tensor
+            if not is_bound or at != own[index].data_ptr():
+                own[index], is_bound = tensor.detach(), False
+        require_unspent([*lent.values(), *self.closed_over])
+        if not is_bound and not is_eager:
             self._compile()
         before = torch.get_num_threads()
         torch.set_num_threads(min(before, self.threads))
@@ -105,18 +137,25 @@ class Compiled:
             self.program.run()
         finally:
             torch.set_num_threads(before)
-        given = [own[i] if self.donated[i] else tensor for i, tensor in enumerate(tensors)]
-        found = given + [result.clone() for result in self.program.results]
+            found = list(tensors)
+            for index in self.written:
+                found[index] = spend(lent.get(own[index].data_ptr(), own[index]))
+        found += [result.clone() for result in self.program.results]
         return self.form.unflatten(
             constant if source is None else found[source] for source, constant in self.sources
         )
 
     def _compile(self) -> None:
         if not self.threads:
-            self.threads = torch.get_num_threads()
-            with contextlib.suppress(Exception):  # Compiling says why it cannot be traced.
+            threads = torch.get_num_threads()
+            try:
                 if self.mode is not False:
-                    self.threads = threads_for(self.program.trace(), self.threads)
+                    threads = threads_for(self.program.trace(), threads)
+            except PurerlError:
+                raise
+            except Exception:
+                pass  # Compiling says why it cannot be traced.
+            self.threads = threads
         first = self.outcome is None
         self.outcome = compile_programs([self.program], self.mode, self.threads)
         compiler, reason = self.outcome
@@ -127,28 +166,39 @@ class Compiled:
             warnings.warn(f"jit runs by {compiler}, as {reason}.", stacklevel=4)
 
     def _procedure(self, *tensors: Tensor) -> list[Tensor]:
-        given = iter(tensors)
+        stores = {i: tensor.detach() for i, tensor in enumerate(tensors) if self.donated[i]}
+        given = (stores.get(index, tensor) for index, tensor in enumerate(tensors))
         leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
         arguments: Any = self.structure.unflatten(leaves)
         args, kwargs = arguments
-        results, self.form = optree.tree_flatten(self.function(*args, **kwargs))
+        try:
+            with donating(list(stores.values())):
+                results, self.form = optree.tree_flatten(self.function(*args, **kwargs))
+        finally:
+            self.written = [index for index, column in stores.items() if is_spent(column)]
+        require_unspent(results)
+        if tape := TAPE.get():
+            self.closed_over = [*tape.constants.values()]
+        if tape and any(map(_is_transformed, tensors_of(results))):
+            self.mode, tape.obstacle = False, "it closes over a tensor that has a gradient"
         inputs = {memory_of(tensor): index for index, tensor in enumerate(tensors)}
         made: list[Tensor] = []
         self.sources: list[tuple[int | None, Any]] = []
         """Each result's index in the arguments and then the made tensors, or else its constant."""
         for result in results:
-            if not isinstance(result, Tensor):
+            if isinstance(result, CONSTANTS):
                 self.sources.append((None, result))
+            elif not isinstance(result, Tensor):
+                raise PurerlError(
+                    f"jit returns tensors and constants, not a {type(result).__name__}. Use a "
+                    "NamedTuple or a dict."
+                )
             elif memory_of(result) in inputs:
                 self.sources.append((inputs[memory_of(result)], None))
             else:
                 self.sources.append((len(tensors) + len(made), None))
-                made.append(_copy(result))
+                made.append(result.clone(memory_format=torch.contiguous_format))
         return made
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _copy(leaf: Any) -> Any:

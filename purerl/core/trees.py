@@ -27,7 +27,7 @@ def tree_replace(tree: Tree, leaves: Sequence[Any]) -> Tree:
 
 def stack(trees: Sequence[Tree]) -> Tree:
     """One tree whose leaves have a new first axis, as `vmap` takes it."""
-    return tree_map(lambda *leaves: torch.stack(leaves), *trees)
+    return tree_map(lambda *leaves: torch.stack([*map(torch.as_tensor, leaves)]), *trees)
 
 
 def tree_index(tree: Tree, index: Any) -> Tree:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from purerl.compiler.loops import Store, scan
+from purerl.compiler.loops import Store, require_unspent, scan
 from purerl.core.noise import Draw
 from purerl.core.spaces import Array
 from purerl.core.spec import Spec
@@ -107,6 +107,7 @@ def sample(replay: Replay, noise: Tensor, length: int = 1, burn_in: int = 0) -> 
 
     A step whose observation has been overwritten is a hole. There is at most one for each slot.
     """
+    require_unspent(replay.store)
     columns, capacity = replay.store.columns, replay.capacity
     oldest = (replay.written - capacity).clamp(min=0)
     first = columns["steps_before"][oldest[None] % capacity]

@@ -1,3 +1,5 @@
+import copy
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -6,7 +8,7 @@ import torch
 
 import purerl
 from purerl.compiler import program
-from purerl.compiler.loops import Store
+from purerl.compiler.loops import Store, require_unspent
 from purerl.core.trees import tree_index, tree_leaves, tree_map
 from tests.helpers import assert_trees_close
 
@@ -21,7 +23,10 @@ def jit(request, monkeypatch):
 
 @pytest.fixture
 def taped(monkeypatch):
-    monkeypatch.setattr(program, "_first_that_works", lambda *_: (program.Outcome("torch"), []))
+    def first_that_works(chain, *_):
+        return program.Outcome("torch" if chain else "eager"), []
+
+    monkeypatch.setattr(program, "_first_that_works", first_that_works)
     return lambda function: purerl.jit(function, compile=True)
 
 
@@ -145,8 +150,147 @@ def test_only_jit_writes_a_store_in_place_and_two_states_do_not_mix(taped, mode)
     assert push(first, torch.tensor(7.0)).store.columns["x"][0] == 7 and not column.any()
     for value in (1.0, 2.0):
         first, second = step(first, torch.tensor(value)), step(second, torch.tensor(-value))
-    assert first.store.columns["x"] is column
+    assert first.store.columns["x"].data_ptr() == column.data_ptr()
     assert (column.tolist(), second.store.columns["x"].tolist()) == ([1, 2, 0], [-1, -2, 0])
+
+
+@pytest.fixture(params=["python", "tape"])
+def either(request, taped):
+    return taped if request.param == "tape" else lambda f: purerl.jit(f, compile=False)
+
+
+def ring():
+    return Ring(Store({"x": torch.zeros(4)}), torch.tensor([0]))
+
+
+def contents(ring):
+    require_unspent(ring)
+    return ring.store.columns["x"].clone()
+
+
+def pushes(ring, values, y=lambda old, new: ()):
+    return purerl.scan(lambda old, x: (new := push(old, x), y(old, new)), ring, values)
+
+
+VALUES = torch.tensor([1.0, 2.0])
+MISUSES = {
+    "two steps": lambda r, v: (push(r, v[0]), push(r, v[1])),
+    "old result": lambda r, v: (push(r, v[0]), r),
+    "old view": lambda r, v: (r.store.columns["x"][:2], push(r, v[0])),
+    "old read": lambda r, v: (push(r, v[0]), contents(r)),
+    "after a scan": lambda r, v: (pushes(r, v), r),
+    "old y": lambda r, v: pushes(r, v, lambda old, new: old),
+    "read in a scan": lambda r, v: purerl.scan(lambda c, x: (contents(r), push(c, x))[::-1], r, v),
+    "under vmap": lambda r, v: (purerl.vmap(lambda _: push(r, v[0]).cursor)(v), r),
+}
+
+
+@pytest.mark.parametrize("misuse", MISUSES)
+def test_a_store_that_jit_has_overwritten_is_refused_within_the_call(either, misuse):
+    with pytest.raises(purerl.PurerlError, match="donated"):
+        either(MISUSES[misuse])(ring(), VALUES)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda r, v: pushes(r, v, lambda old, new: new),
+        lambda r, v: pushes(pushes(push(r, v[1]), v)[0], v[:1]),
+        lambda r, v: purerl.scan(lambda c, x: (pushes(c, x * v)[0], ()), r, v),
+        lambda r, v: (purerl.scan(lambda c, x: (c, contents(r)), r, v), contents(r)),
+        lambda r, v: purerl.scan(lambda c, x: ((push(c[0], x), c[1]), ()), (ring(),) * 2, v),
+        lambda r, v: purerl.vmap(lambda x: pushes(r, x * v))(v),
+        lambda r, v: (push(Ring(Store({"x": v}), r.cursor), v[1]), v + 0),
+    ],
+)
+def test_stores_under_jit_equal_those_without(either, function):
+    compiled = either(function)
+    for values in (VALUES, -VALUES):
+        assert_trees_close(compiled(ring(), values), function(ring(), values))
+
+
+def test_a_loop_may_start_each_step_from_one_store(taped):
+    def tries(r, v):
+        return purerl.scan(lambda c, x: (c + 1, contents(push(r._replace(cursor=c), x))), r[1], v)
+
+    assert_trees_close(taped(tries)(ring(), VALUES), tries(ring(), VALUES))
+
+
+def test_only_a_store_that_is_one_argument_alone_is_written_in_place(either):
+    shared, value = ring(), VALUES[0]
+    for _ in range(2):
+        either(lambda v: push(shared, v[0]))(VALUES)
+        assert contents(either(lambda v: pushes(shared, v)[0])(VALUES)).tolist() == [1, 2, 0, 0]
+    assert not contents(shared).any()
+    population = purerl.stack([shared, shared])
+    assert contents(either(push)(purerl.unstack(population)[0], value))[0] == 1
+    assert not contents(population).any()
+    a, b = either(lambda a, b, v: (push(a, v), push(b, -v)))(shared, shared, value)
+    assert (contents(a)[0], contents(b)[0]) == (1, -1)
+
+
+def test_a_store_that_jit_has_overwritten_is_refused_by_later_calls(either):
+    old, step = purerl.stack([ring(), ring()]), either(purerl.vmap(push))
+    member, kept = purerl.unstack(old)[1], copy.deepcopy(old)
+    closure = either(lambda v: contents(old) + v[0])
+    assert not either(contents)(old).any() and closure(VALUES).all()
+    new = step(old, VALUES)
+    for use in (
+        lambda: step(old, VALUES),
+        lambda: either(lambda r: r)(member),
+        lambda: push(member, VALUES[0]),
+        lambda: closure(VALUES),
+    ):
+        with pytest.raises(purerl.PurerlError, match="donated"):
+            use()
+    assert_trees_close(step(kept, VALUES), new)
+
+
+def test_gradients_reach_what_a_jitted_function_closes_over(either):
+    x, weight = torch.tensor(3.0), torch.tensor(2.0, requires_grad=True)
+    assert torch.func.grad(lambda w: either(lambda x: w * x)(x))(weight.detach()) == 3
+    assert torch.vmap(lambda w: either(lambda x: w * x)(x))(VALUES).tolist() == [3, 6]
+    power = either(lambda x: weight * through_a_scan(weight) * x)
+    with torch.no_grad():
+        assert power(x) == 48
+    (power(x) + power(x + 1) + power(x + 2)).backward()
+    assert weight.grad == 32 * 12
+
+
+def test_a_closure_over_weights_still_compiles_where_no_gradient_is_wanted(jit):
+    layer, calls = torch.nn.Linear(2, 2), []
+    forward = jit(lambda x: calls.append(None) or layer(x))
+    with torch.no_grad():
+        for x in (VALUES, -VALUES):
+            assert_trees_close(forward(x), layer(x))
+    choose = jit(lambda x: calls.append(None) or layer(x).detach())
+    for x in (VALUES, -VALUES):
+        assert_trees_close(choose(x), layer(x))
+        assert not choose(x).requires_grad
+    assert len(calls) == 2
+
+
+def test_a_result_that_could_hide_a_tensor_is_refused(either):
+    box = dataclasses.make_dataclass("Box", ["x"])
+    with pytest.raises(purerl.PurerlError, match="not a Box"):
+        either(lambda x: box(x + 1))(VALUES)
+
+
+def test_a_deep_copy_is_traced(taped):
+    doubled = taped(lambda x: copy.deepcopy({"x": x})["x"].add_(x))
+    assert [doubled(x).tolist() for x in (VALUES, -VALUES)] == [[2, 4], [-2, -4]]
+
+
+def test_the_order_of_a_dict_and_the_sign_of_zero_select_a_program(either):
+    joined, (a, b) = either(lambda parts: torch.stack([*parts.values()])), VALUES
+    assert [joined(x).tolist() for x in ({"a": a, "b": b}, {"b": b, "a": a})] == [[1, 2], [2, 1]]
+    divided = either(lambda x, zero: x / zero)
+    assert divided(a, 0.0) == -divided(a, -0.0) == torch.inf
+
+
+def test_stack_takes_numbers_and_arrays():
+    stacked = purerl.stack([(0.5, np.arange(2)), (1.5, np.arange(2))])
+    assert_trees_close(stacked, (torch.tensor([0.5, 1.5]), torch.tensor([[0, 1], [0, 1]])))
 
 
 def through_a_scan(x):
@@ -161,6 +305,11 @@ def through_a_scan(x):
         (lambda x: torch.tensor(x.numpy() * np.ones(())), "out of torch"),
         (lambda x: x[None][x[None] > 2.5].sum(), "shape depends"),
         (torch.func.grad(through_a_scan), "gradient through a scan"),
+        (lambda x: torch.tensor([x, x + 1]).sum(), "list of tensors"),
+        (lambda x: torch.as_tensor(data=[[x.sum()]]).sum(), "list of tensors"),
+        (lambda x: x.new_tensor((1.0, x)).sum(), "list of tensors"),
+        (lambda x: torch.arange(4.0)[None][:, [x.long(), 0]].sum(), "list of tensors"),
+        (lambda x: torch.Tensor([x]).sum(), "Python number|out of torch"),
     ],
 )
 def test_what_cannot_be_traced_runs_as_python_and_says_so(function, reason):
@@ -196,5 +345,7 @@ def test_common_layers_can_be_traced(jit):
 def test_scan_refuses_a_carry_that_changes_form_and_uneven_inputs():
     with pytest.raises(TypeError, match="keep its form"):
         purerl.scan(lambda c, _: (c.long(), ()), torch.zeros(()), length=2)
+    with pytest.raises(TypeError, match=r"Use torch\.tensor for 0\.0"):
+        purerl.scan(lambda c, x: (c + x, ()), 0.0, VALUES)
     with pytest.raises(ValueError, match="one length"):
         purerl.scan(lambda c, _: (c, ()), (), (torch.ones(2), torch.ones(3)))
