@@ -194,6 +194,26 @@ class Experiment(Settings):
             numbers["warmup_steps"] = 0 if self.init_from else self.algo.warmup_steps
         return dict(sorted(numbers.items()))
 
+    def adjustable_numbers(self) -> set[str]:
+        """Those, set or not, that can change during a run."""
+        names = {f"rewards.{k}.{name}" for k, v in self.rewards.items() for name in v.adjustable()}
+        return names | self.algo.adjustable() | ({"cloning"} if self.cloning else set())
+
+    def with_numbers(self, numbers: Mapping[str, float]) -> "Experiment":
+        """With these settings in place of its own, by the names that `numbers_at` gives them."""
+
+        def changed(group: Any, prefix: str) -> Any:
+            own = {k: numbers[prefix + k] for k in group.adjustable() if prefix + k in numbers}
+            try:
+                return group.model_validate(dict(group) | own) if own else group
+            except ValidationError as error:
+                raise PurerlError(prefix + _describe(error.errors()[0])) from None
+
+        update: Any = {"rewards": {k: changed(v, f"rewards.{k}.") for k, v in self.rewards.items()}}
+        if self.cloning and "cloning" in numbers:
+            update["cloning"] = self.cloning.model_copy(update={"strength": numbers["cloning"]})
+        return self.model_copy(update=update | {"algo": changed(self.algo, "")})
+
     def numbers_vary(self) -> bool:
         scheduled = any(group.schedules() for group in (self.algo, *self.rewards.values()))
         return scheduled or self.cloning is not None

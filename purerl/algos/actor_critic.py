@@ -10,6 +10,7 @@ from purerl.core.gradients import gradient_step
 from purerl.core.optimizers import SGD, Adam, Optimizer, RMSprop
 from purerl.core.returns import gae
 from purerl.core.settings import (
+    INITIAL,
     NUMBER,
     Fraction,
     NonNegative,
@@ -43,7 +44,7 @@ class ActorCritic(OnPolicy):
     critic_lr_schedule: OptionalSchedule = None
     critic_max_grad_norm: OptionalNumber = None
     """With a bound of its own, the critic's gradient is clipped apart from the actor's."""
-    initial_log_std: Annotated[float, NUMBER] = 0.0
+    initial_log_std: Annotated[float, NUMBER, INITIAL] = 0.0
     state_dependent_std: bool = False
 
     @abc.abstractmethod

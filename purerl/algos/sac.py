@@ -18,7 +18,7 @@ from purerl.core.distributions import ActionDistribution
 from purerl.core.gradients import gradient_step
 from purerl.core.noise import Draw
 from purerl.core.optimizers import Adam
-from purerl.core.settings import NUMBER, Fraction, OptionalNumber, OptionalSchedule, Size
+from purerl.core.settings import INITIAL, NUMBER, Fraction, OptionalNumber, OptionalSchedule, Size
 from purerl.core.spec import Spec
 from purerl.core.state import Batch, Metrics, Numbers, State
 from purerl.core.statistics import masked_mean
@@ -61,7 +61,7 @@ class SAC(OffPolicy):
     """How many critics, drawn at random, enter the target's minimum. `None` takes all."""
     critic_layer_norm: bool = False
     critic_loss: Literal["mse", "huber"] = "mse"
-    alpha: Annotated[float, Field(gt=0), NUMBER] = 1.0
+    alpha: Annotated[float, Field(gt=0), NUMBER, INITIAL] = 1.0
     """The temperature to start from."""
     learn_alpha: bool = True
     continuous_entropy: Annotated[float, NUMBER] = -1.0

@@ -27,9 +27,11 @@ from purerl.core.schedules import SCHEDULES
 class Kind(enum.Enum):
     NUMBER = enum.auto()
     LOOP = enum.auto()
+    INITIAL = enum.auto()
+    """Also marks a number that only `init` reads."""
 
 
-NUMBER, LOOP = Kind.NUMBER, Kind.LOOP
+NUMBER, LOOP, INITIAL = Kind.NUMBER, Kind.LOOP, Kind.INITIAL
 
 
 def _read_exponent(value: Any) -> Any:
@@ -77,6 +79,11 @@ class Settings(BaseModel):
             for name in self._fields_of(NUMBER)
             if isinstance(value := getattr(self, name), int | float)
         }
+
+    def adjustable(self) -> set[str]:
+        """The numbers, set or not, that can change during a run."""
+        names = {*self._fields_of(NUMBER)} - {*self._fields_of(INITIAL)}
+        return {name for name in names if not name.endswith("_schedule")}
 
     def schedules(self) -> dict[str, Any]:
         """The schedules that are not constant, by field."""

@@ -16,6 +16,7 @@ from purerl.compiler.loops import scan
 from purerl.core.errors import PurerlError
 from purerl.core.noise import Draw, action_noise, repeated, sample_noise, seeded_rng
 from purerl.core.state import Batch, Metrics, Numbers, State, Tracked
+from purerl.core.statistics import masked_mean
 from purerl.core.trees import Params, tree_leaves, tree_map, tree_replace
 from purerl.envs.tensor import TensorEnv
 from purerl.trainer import replay
@@ -51,6 +52,8 @@ class TrainState(NamedTuple):
     env_steps: Tensor
     paid_steps: Tensor
     """The steps up to which an off-policy algorithm has had its updates."""
+    scheduled_at: Tensor
+    """The step whose values the schedules last wrote into `numbers`."""
     acting: Acting
     world: Any
     replay: Any
@@ -114,6 +117,7 @@ class Iteration:
             seed=torch.tensor(seed % 2**63),
             env_steps=torch.tensor(0),
             paid_steps=torch.tensor(getattr(algo, "warmup_steps", 0)),
+            scheduled_at=torch.tensor(0),
             acting=Acting.init(self.agent, self.slots),
             world=world,
             replay=stored,
@@ -134,7 +138,8 @@ class Iteration:
         """One iteration on a tensor environment: the new state, and the metrics."""
         state, rollout = self.collect(state, noise["act"])
         state, metrics = self.learn(state, rollout, noise["learn"])
-        metrics["episode/return"] = state.world.last_return.mean()
+        mean = masked_mean(state.world.last_return, state.world.has_ended)
+        metrics["episode/return"] = torch.where(state.world.has_ended.any(), mean, math.nan)
         return (state, metrics, rollout) if with_rollout else (state, metrics)
 
     def collect(self, state: TrainState, noise: Any) -> tuple[TrainState, Batch]:
@@ -231,7 +236,7 @@ class Iteration:
     def prepare(self, state: TrainState, rollout: Batch) -> Prepared:
         """Targets and memories for an on-policy algorithm, and the next normalisers."""
         with self._precision():
-            return self.agent.prepare(self.agent_state(state), rollout, state.numbers)
+            return self.agent.prepare(self.agent_state(state), rollout, self._numbers(state))
 
     def remember(self, state: TrainState, rollout: Batch) -> tuple[TrainState, Tensor | None]:
         """Count a rollout's steps. Off-policy, also store it, and count the updates it earns."""
@@ -257,13 +262,13 @@ class Iteration:
         """One gradient step of the algorithm, of each reward signal and of cloning."""
         with self._precision():
             own, metrics = self.agent.update(
-                self.agent_state(state), batch, self.demos, noise, state.numbers
+                self.agent_state(state), batch, self.demos, noise, self._numbers(state)
             )
         return self.with_agent_state(state, own), metrics
 
     def policy(self, state: TrainState) -> Policy:
         require_one_member(state)
-        numbers = {name: float(value) for name, value in state.numbers.items()}
+        numbers = {name: float(value) for name, value in self._numbers(state).items()}
         return Policy(self.agent, self.agent_state(state), numbers)
 
     def agent_state(self, state: TrainState) -> State:
@@ -278,10 +283,13 @@ class Iteration:
     def with_agent_state(self, state: TrainState, own: State) -> TrainState:
         return state._replace(**_without_none(own)._asdict())
 
+    def _numbers(self, state: TrainState) -> Numbers:
+        return state.numbers
+
     def _decide(
         self, state: TrainState, seen: Any, noise: Any, to_move: Tensor | None
     ) -> tuple[TrainState, Any, Decision]:
-        numbers = state.numbers
+        numbers = self._numbers(state)
         if "warmup_steps" in numbers:
             numbers = numbers | {"warming_up": state.env_steps < numbers["warmup_steps"]}
         with self._precision():

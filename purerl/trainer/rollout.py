@@ -44,13 +44,16 @@ class World(NamedTuple):
     age: Tensor
     running_return: Tensor
     last_return: Tensor
-    """Of each copy's latest whole episode, or 0 before its first has ended."""
+    """Of each copy's latest whole episode, where `has_ended` says that there is one."""
+    has_ended: Tensor
 
     @classmethod
     def init(cls, env: TensorEnv, noise: Tensor) -> "World":
         """noise: uniform, `[slots, reset_noise]`."""
         age = torch.zeros(len(noise), dtype=torch.int64)
-        return cls(tree_map(torch.clone, env.reset(noise)), age, age.float(), age.float())
+        return cls(
+            tree_map(torch.clone, env.reset(noise)), age, age.float(), age.float(), age.bool()
+        )
 
 
 def fields_of(spec: Spec, observation: Any) -> Observation:
@@ -109,7 +112,7 @@ def simulate(
         *decision, reward, terminated, truncated, next_observation, next_mask, age > 0
     )
     total, zero = world.running_return + reward, torch.zeros_like(age)
-    going = World(state, age, total, world.last_return)
-    restarted = World(env.reset(noise[:, : env.reset_noise]), zero, zero.float(), total)
+    going = World(state, age, total, world.last_return, world.has_ended)
+    restarted = World(env.reset(noise[:, : env.reset_noise]), zero, zero.float(), total, age > 0)
     new = select(terminated | truncated, restarted, going)
     return tree_map(lambda value, old: value.to(old.dtype), new, world), transition

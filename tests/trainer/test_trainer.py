@@ -30,6 +30,7 @@ ALGORITHMS = {
 EACH = pytest.mark.parametrize(
     ("name", "memory"), [(name, memory) for name in ALGORITHMS for memory in (0, 4)]
 )
+CLOSE = {"atol": 1e-4, "rtol": 1e-3, "equal_nan": True}  # No episode may have ended.
 
 
 def small(name, memory=0, env="Pendulum-v1", **settings):
@@ -68,7 +69,7 @@ def test_a_step_changes_no_argument_and_vmap_equals_a_loop(name, memory):
         alone = [trainer.step(*pair) for pair in zip(states, noise, strict=True)]
         assert_trees_close((states, noise), before, rtol=0, atol=0)
         stacked, metrics = torch.vmap(trainer.step)(stacked, purerl.stack(noise))
-        assert_trees_close((stacked, metrics), purerl.stack(alone), atol=1e-4, rtol=1e-3)
+        assert_trees_close((stacked, metrics), purerl.stack(alone), **CLOSE)
         states = [state for state, _ in alone]
     assert stacked.tracked.observations[0].seen.tolist() == [72] * 3 and stacked.updates.all()
 
@@ -123,7 +124,7 @@ def test_many_iterations_in_one_jitted_call_equal_a_python_loop(
     each = [(trainer.init(k), purerl.stack(noises(trainer, 4, k))) for k in range(members or 1)]
     function, arguments = (purerl.vmap(many), purerl.stack(each)) if members else (many, each[0])
     wanted = function(*arguments)
-    assert_trees_close(purerl.jit(function, True)(*arguments), wanted, atol=1e-4, rtol=1e-3)
+    assert_trees_close(purerl.jit(function, True)(*arguments), wanted, **CLOSE)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -137,7 +138,9 @@ def test_train_is_the_same_step_with_effects_around_it(train, taped, name):
         act = sample_noise(repeated(trainer.act_requests, 6), acting)
         noise = {"act": act, "learn": trainer.learn_noise(learning)}
         state, _ = step(trainer.scheduled(state), noise)
-    assert_same_bits(trainer.save(state, "mine"), train(algo, **settings, net={"hidden": [8]}).dir)
+    run = train(algo, **settings, net={"hidden": [8]})
+    assert_same_bits(trainer.save(state, "mine"), run.dir)
+    assert RunFolder("mine").read_config()["algo"] == RunFolder(run.dir).read_config()["algo"]
 
 
 def test_a_rate_that_follows_another_follows_the_states():
@@ -163,6 +166,87 @@ def test_a_saved_state_is_a_run_with_its_own_seed_and_numbers(name):
         trainer.save(state, "mine")
     with pytest.raises(purerl.PurerlError, match="population's state"):
         trainer.policy(purerl.stack([state, state]))
+
+
+def edited(state, **numbers):
+    return state._replace(numbers=state.numbers | tree_map(torch.tensor, numbers))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "message"),
+    [
+        ("sac", "alpha", "Give it to Trainer"),
+        ("sac", "warmup_steps", "Give it to Trainer"),
+        ("ppo", "initial_log_std", "Give it to Trainer"),
+        ("ppo", "gama", "Did you mean gamma"),
+    ],
+)
+def test_a_number_that_would_have_no_effect_is_refused(name, key, message):
+    trainer = small(name)
+    state = edited(trainer.init(0), **{key: 0.5})
+    with pytest.raises(purerl.PurerlError, match=message):
+        purerl.jit(trainer.step)(state, noises(trainer, 1)[0])
+    with pytest.raises(purerl.PurerlError, match=message):
+        trainer.save(state, "mine")
+
+
+def test_added_numbers_equal_the_same_settings():
+    numbers = {"critic_lr": 0.01, "max_grad_norm": 0.1}
+    folders = []
+    for given, added in (({}, numbers | {"rewards.extrinsic.gamma": 0.5}), (numbers, {})):
+        rewards = {"extrinsic": {"gamma": None if added else 0.5}}
+        trainer = purerl.Trainer(
+            ALGORITHMS["sac"] | given, "Pendulum-v1", net={"hidden": [8]}, rewards=rewards
+        )
+        state, noise = edited(trainer.init(0), **added), purerl.stack(noises(trainer, 3))
+        state, _ = purerl.scan(trainer.step, state, noise)
+        folders.append(trainer.save(state, f"run{len(folders)}"))
+    assert state.updates > 0
+    assert_same_bits(*folders)
+    first, second = (RunFolder(folder).read_config() for folder in folders)
+    assert (first["algo"], first["rewards"]) == (second["algo"], second["rewards"])
+
+
+def test_save_refuses_what_it_cannot_record(taped):
+    trainer = small("sac")
+    state = trainer.init(0)
+    new, _ = purerl.jit(trainer.step)(state, noises(trainer, 1)[0])
+    for wrong, message in (
+        (state, "donated"),
+        (edited(new, gamma=1.5), "gamma=1.5"),
+        (new._replace(numbers={}), "lacks"),
+        (small("sac", memory=4).init(0), "another trainer's state"),
+        (small("sac", env="MountainCarContinuous-v0").init(0), "another trainer's state"),
+    ):
+        with pytest.raises(purerl.PurerlError, match=message):
+            trainer.save(wrong, "mine")
+
+
+def test_schedules_apply_to_a_population_and_refuse_to_undo_an_edit():
+    trainer = purerl.Trainer(purerl.A2C(lr=0.5, lr_schedule="linear"), total_steps=100)
+    states = edited(purerl.stack([trainer.init(0)] * 2), gamma=np.float32([0.5, 0.25]))
+    states = trainer.scheduled(states._replace(env_steps=torch.tensor([50, 75])))
+    assert [states.numbers[key].tolist() for key in ("lr", "gamma")] == [[0.25, 0.125], [0.5, 0.25]]
+    own = edited(purerl.unstack(states)[0], lr=0.1)._replace(env_steps=torch.tensor(60))
+    for use in (trainer.scheduled, lambda state: trainer.save(state, "mine")):
+        with pytest.raises(purerl.PurerlError, match="follows a schedule"):
+            use(own)
+
+
+def test_the_return_is_of_the_copies_that_have_ended_an_episode():
+    trainer = small("a2c")
+    state, (first, second) = trainer.init(0), noises(trainer, 2)
+
+    def returns(numbers, age):
+        new, before = trainer.step(state._replace(numbers=numbers), first)
+        new, after = trainer.step(new._replace(world=new.world._replace(age=age)), second)
+        both = torch.stack([before["episode/return"], after["episode/return"]])
+        return both[1], (both, new.world.last_return)
+
+    age = torch.tensor([0, 197, 0, 0])
+    slopes, (both, last) = torch.func.grad(returns, has_aux=True)(state.numbers, age)
+    assert both[0].isnan() and both[1] == last[1] < 0
+    assert slopes["lr"] != 0 and all(slope.isfinite() for slope in slopes.values())
 
 
 def test_the_halves_say_what_they_lack():
