@@ -40,12 +40,15 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
         eager = functools.partial(getattr(api, name), compile=False)
         monkeypatch.setattr(purerl, name, eager, raising=False)
     monkeypatch.setattr("purerl.tools.bench.COMPILERS", {})
+    names = {"__name__": "example"}
     for language, code in BLOCK.findall(page.read_text()):
         if file := re.match(r"# file: (\S+)", code):
             Path(file[1]).write_text(code)
             importlib.invalidate_caches()
         elif language == "python":
-            exec(compile(code, page.name, "exec"), {"__name__": "example"})
+            if "import purerl" in code:  # Any other block goes on from the one before.
+                names = {"__name__": "example"}
+            exec(compile(code, page.name, "exec"), names)
         else:
             for line in code.splitlines():
                 program, *words = shlex.split(line)

@@ -293,7 +293,8 @@ def test_products_shared_out_among_threads_give_the_same_gradients():
     ("missing", "compiler"),
     [
         ("torch.__version__ = type(torch.__version__)('9.0.0')", "torch"),
-        ("import torch._inductor.inductor_prims as p; del p.force_stride_order", "torch"),
+        # Inductor's own lowering needs the name too, so it goes first.
+        ("import torch._inductor.lowering as x; del x.inductor_prims.force_stride_order", "torch"),
         ("sys.modules['purerl.compiler.tape'] = None", "eager"),
     ],
 )
