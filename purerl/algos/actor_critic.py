@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 from torch import Tensor
 
 from purerl.algos.base import OnPolicy
-from purerl.core.gradients import gradient_step
+from purerl.algos.gradients import gradient_step
+from purerl.core.names import is_built_in
 from purerl.core.optimizers import SGD, Adam, Optimizer, RMSprop
 from purerl.core.returns import gae
 from purerl.core.settings import (
@@ -103,10 +104,7 @@ class ActorCritic(OnPolicy):
     ) -> tuple[Tensor, Metrics]:
         view = nets.view(params, state, batch)
         policy, value = nets.policy(params, view), nets.value(params, view)
-        advantage = batch.target("advantage")
-        if self.standardize_advantages:
-            advantage = standardize(advantage, batch.valid)
-        log_prob = policy.log_prob(batch.action)
+        log_prob, advantage = policy.log_prob(batch.action), batch.target("advantage")
         policy_loss, figures = self.policy_loss(log_prob, advantage, batch, numbers)
 
         # A stream without strength has no effect, not even through shared layers.
@@ -125,13 +123,19 @@ class ActorCritic(OnPolicy):
     def update(
         self, nets: Networks, state: State, batch: Batch, noise: dict[str, Any], numbers: Numbers
     ) -> tuple[State, Metrics]:
+        if self.standardize_advantages:
+            advantage = standardize(batch.target("advantage"), batch.valid)
+            batch = batch._replace(targets=(batch.targets or {}) | {"advantage": advantage})
         critic_norm = numbers.get("critic_max_grad_norm")
+        # A subclass may compare steps across the batch, and convolutions have torch's threads.
+        shards = is_built_in(type(self)) and not (nets.inputs.layouts() or nets.net.user_modules())
         state, metrics = gradient_step(
-            lambda params: self.loss(params, nets, state, batch, numbers),
+            lambda params, shard=batch: self.loss(params, nets, state, shard, numbers),
             state,
             OPTIMIZERS[self.optimizer],
             "all",
             lr={name: numbers["critic_lr" if name == "critic" else "lr"] for name in state.params},
+            batch=batch if shards else None,
             max_norm=numbers.get("max_grad_norm"),
             own_max_norms=None if critic_norm is None else {"critic": critic_norm},
         )

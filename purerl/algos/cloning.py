@@ -6,8 +6,8 @@ from typing import Annotated
 from torch import Tensor
 
 from purerl.algos.demos import Demos
+from purerl.algos.gradients import gradient_step
 from purerl.core.actions import constant
-from purerl.core.gradients import gradient_step
 from purerl.core.optimizers import Adam, AdamState
 from purerl.core.settings import LOOP, NonNegative, Settings, Size
 from purerl.core.state import Batch, Metrics, State

@@ -13,9 +13,9 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from purerl.algos.base import OffPolicy
+from purerl.algos.gradients import gradient_step
 from purerl.core.actions import one_hot, require_bounds
 from purerl.core.distributions import ActionDistribution
-from purerl.core.gradients import gradient_step
 from purerl.core.noise import Draw
 from purerl.core.optimizers import Adam
 from purerl.core.settings import INITIAL, NUMBER, Fraction, OptionalNumber, OptionalSchedule, Size

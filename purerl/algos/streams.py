@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from purerl.algos.demos import sample_windows
+from purerl.algos.gradients import gradient_step
 from purerl.algos.signals.base import RewardSignal
-from purerl.core.gradients import gradient_step
 from purerl.core.names import is_built_in
 from purerl.core.optimizers import Adam
 from purerl.core.state import Batch, Metrics, Numbers, State

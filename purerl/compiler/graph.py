@@ -49,6 +49,8 @@ class Block:
     length: int = 1
     count: Value | None = None
     """Holds how many times it runs, where that is not always `length`."""
+    concurrent: bool = False
+    """Its steps are blocks that do not depend on one another."""
     steps: list["Operation | Block"] = field(default_factory=list)
 
     def walk(self) -> Iterator["Operation | Block"]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.func import debug_unwrap
 
+from purerl.compiler.graph import Block
 from purerl.core.errors import PurerlError
 from purerl.core.trees import select, stack, tree_index, tree_leaves, tree_map, tree_replace
 
@@ -211,6 +212,21 @@ def _traced(
         else:
             last[k] = given[k]
     return tree_replace(carry, last), ys
+
+
+def thread_count() -> int:
+    """How many calls `concurrently` can make at once."""
+    return 1 if torch.compiler.is_compiling() or not (tape := TAPE.get()) else tape.threads
+
+
+def concurrently(function: Callable[[Any], Any], inputs: list[Any]) -> list[Any]:
+    """A pure function of each input, each on a core of its own. Only where `thread_count() > 1`."""
+    tape, results = TAPE.get(), []
+    with tape.block(Block(concurrent=True)):
+        for each in inputs:
+            with tape.block(Block()):
+                results.append(function(each))
+    return results
 
 
 def _only_if(due: Tensor, new: Any, old: Any, y: Any) -> tuple[Any, Any]:

@@ -25,6 +25,7 @@ class Kernel(NamedTuple):
     calls: int
     """In one run of the schedule, with each loop that can stop early counted once."""
     multiplications: int
+    threads: int
 
 
 class Schedule(NamedTuple):
@@ -34,14 +35,15 @@ class Schedule(NamedTuple):
     buffers: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype, str]]
     kernels: list[Kernel]
     steps: list[Any]
-    """Each is a kernel's number, or a loop's length, the tensor that counts it, and its steps."""
+    """Each is a kernel's number or a block: its length, the tensor that counts it, whether it is
+    concurrent, and its steps."""
     results: list[int]
 
 
-def lower(graph: Graph) -> Schedule:
+def lower(graph: Graph, threads: int) -> Schedule:
     _reuse_memory(graph)
     _drop_unused(graph)
-    return _Lowering(graph).schedule()
+    return _Lowering(graph).schedule(threads)
 
 
 def _operations(graph: Graph) -> list[Operation]:
@@ -139,16 +141,16 @@ def _does_nothing(operation: Operation) -> bool:
 
 class _Lowering:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.runs = graph, list[tuple[list[Operation], int]]()
+        self.graph, self.runs = graph, list[tuple[list[Operation], int, int]]()
         self.outside = [*graph.inputs, *graph.constants]
         self.numbers = {value: n for n, value in reversed(list(enumerate(self.outside)))}
         self.buffers: list[Value] = []
         self.mutated = {v.root() for each in _operations(graph) for v in each.writes}
 
-    def schedule(self) -> Schedule:
-        steps = self._steps(self.graph.body, 1)
+    def schedule(self, threads: int) -> Schedule:
+        steps = self._steps(self.graph.body, 1, threads)
         results = [self._number(value) for value in self.graph.results]
-        for run, _ in self.runs:  # Whatever passes from one kernel to another gets a buffer.
+        for run, *_ in self.runs:  # Whatever passes from one kernel to another gets a buffer.
             made = {value for operation in run for value in operation.results}
             for root in (value.root() for operation in run for value in operation.reads):
                 if root not in made:
@@ -156,22 +158,23 @@ class _Lowering:
         return Schedule(
             [tensor.detach() for tensor in self.graph.constants.values()],
             [(v.shape, v.strides, v.dtype, v.device) for v in self.buffers],
-            [_Writer(self, run).kernel(calls) for run, calls in self.runs],
+            [_Writer(self, run).kernel(*rest) for run, *rest in self.runs],
             steps,
             results,
         )
 
-    def _steps(self, block: Block, calls: int) -> list[Any]:
+    def _steps(self, block: Block, calls: int, threads: int) -> list[Any]:
         steps: list[Any] = []
         for step in block.steps:
             if isinstance(step, Block):
                 count = None if step.count is None else self._number(step.count)
-                inner = self._steps(step, calls if step.count else calls * step.length)
-                steps.append((step.length, count, inner))
+                each = calls if step.count else calls * step.length
+                inner = self._steps(step, each, 1 if step.concurrent else threads)
+                steps.append((step.length, count, step.concurrent, inner))
                 continue
             if not steps or not isinstance(steps[-1], int):
                 steps.append(len(self.runs))
-                self.runs.append(([], calls))
+                self.runs.append(([], calls, threads))
             self.runs[-1][0].append(step)
         return steps
 
@@ -192,7 +195,7 @@ class _Writer:
         self.lines: list[str] = []
         self.last_lines: dict[str, int] = {}
 
-    def kernel(self, calls: int) -> Kernel:
+    def kernel(self, calls: int, threads: int) -> Kernel:
         numbers = self.lowering.numbers
         for operation in self.run:
             self._emit(operation)
@@ -210,6 +213,7 @@ class _Writer:
             [index for index, value in enumerate(self.tensors) if value in written],
             calls,
             sum(map(_multiplications, self.run)),
+            threads,
         )
 
     def _emit(self, operation: Operation) -> None:

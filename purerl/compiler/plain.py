@@ -44,9 +44,7 @@ def _defined(kernel: Kernel, body: list[str]) -> Callable[..., Any]:
     return names["kernel"]  # type: ignore[no-any-return]
 
 
-def compile_kernels(
-    jobs: Sequence[tuple[Kernel, list[Tensor]]], threads: int, on_miss: Call
-) -> list[Call]:
+def compile_kernels(jobs: Sequence[tuple[Kernel, list[Tensor]]], on_miss: Call) -> list[Call]:
     """On a GPU, each is then replayed as one CUDA graph."""
     if any(tensors[0].is_cpu for _, tensors in jobs):
         require_cpp_compiler()

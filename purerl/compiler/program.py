@@ -5,6 +5,7 @@ import functools
 import importlib
 import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import starmap
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
@@ -21,7 +22,6 @@ from purerl.core.importing import without_collecting
 Mode = Literal["auto", "torch", True, False]
 NATIVE_TORCH = (2, 11), (2, 14)
 """The first and last versions that the native runner, with its private names, is tested on."""
-MULTIPLICATIONS_PER_THREAD = 30_000_000
 
 
 class Program:
@@ -42,25 +42,29 @@ class Program:
         self.notes = {} if notes is None else notes
         self.results: Sequence[Tensor] = ()
         self.run: Call = self.call_python
-        self.schedule: Schedule | None = None
+        self._schedules: dict[int, Schedule] = {}
 
     def call_python(self) -> None:
         with _set(DONATING, True):
             self.results = self.procedure(*self.tensors) or ()
 
-    def trace(self, on_miss: Call = lambda: None, *, cached: bool = False) -> Schedule:
-        def record() -> tuple[Schedule, dict[str, Any]]:
-            on_miss()
-            tape = _imported("tape").Tape(self.tensors)
-            with _set(TAPE, tape), _set(DONATING, True), without_collecting():
-                return lower(tape.record(lambda: self.procedure(*self.tensors) or ())), self.notes
+    def trace(self, threads: int = 1, on_miss: Call | None = None) -> Schedule:
+        """With `on_miss`, it may come from the cache."""
 
-        if self.schedule is None and cached and self.description is not None:
+        def record() -> tuple[Schedule, dict[str, Any]]:
+            on_miss() if on_miss else None
+            tape = _imported("tape").Tape(self.tensors, threads)
+            with _set(TAPE, tape), _set(DONATING, True), without_collecting():
+                graph = tape.record(lambda: self.procedure(*self.tensors) or ())
+                return lower(graph, threads), self.notes
+
+        if threads not in self._schedules and on_miss and self.description is not None:
             layout = [(x.shape, x.stride(), x.dtype, x.device) for x in self.tensors]
-            self.schedule, notes = cache.schedule([self.description, layout], record)
+            found, notes = cache.schedule([self.description, layout, threads], record)
+            self._schedules[threads] = found
             self.notes.update(notes)
-        self.schedule = self.schedule or record()[0]
-        return self.schedule
+        self._schedules[threads] = self._schedules.get(threads) or record()[0]
+        return self._schedules[threads]
 
 
 class Outcome(NamedTuple):
@@ -87,33 +91,33 @@ def compile_programs(
                     stack.enter_context(_imported("native.building").preparing())
 
         wanted = [each for each in programs if chain or each.description is not None]
-        try:
-            bound = [_Bound(each, each.trace(begin, cached=bool(chain))) for each in wanted]
-        except Exception as error:
-            reason = f"the code cannot be traced ({first_line(error)})"
-            return Outcome("eager", reason if chain else None)
         reason = None
-        for name in chain:
+        for name in (*chain, "eager"):
             try:
-                backend = _imported("native.building") if name == "native" else plain
-                jobs = [job for each in bound for job in each.jobs]
-                kernels = iter(backend.compile_kernels(jobs, threads, begin))
-                for each in bound:
-                    each.install([next(kernels) for _ in each.jobs], backend.repeated)
-                return Outcome(name, reason)
+                own = threads if name == "native" else 1
+                bound = [_Bound(x, x.trace(own, begin if chain else None)) for x in wanted]
+            except Exception as error:
+                reason = f"the code cannot be traced ({first_line(error)})"
+                return Outcome("eager", reason if chain else None)
+            try:
+                _install(bound, name, begin)
+                break
             except cache.CannotCompileError as error:
                 reason = reason or str(error)
             except Exception as error:
                 reason = reason or f"compiling failed ({first_line(error)})"
+    return Outcome(name, reason)
+
+
+def _install(bound: list["_Bound"], name: str, on_miss: Call) -> None:
+    backend = _imported("native.building") if name == "native" else plain
+    jobs = [job for each in bound for job in each.jobs]
+    calls = (
+        starmap(plain.replayed, jobs) if name == "eager" else backend.compile_kernels(jobs, on_miss)
+    )
+    kernels = iter(calls)
     for each in bound:
-        each.install([plain.replayed(*job) for job in each.jobs], plain.repeated)
-    return Outcome("eager", reason)
-
-
-def threads_for(schedule: Schedule, most: int) -> int:
-    """Small matmuls lose by more threads, so those go only to large ones."""
-    main = max(schedule.kernels, key=lambda k: k.calls * k.multiplications, default=None)
-    return max(1, min(most, (main.multiplications if main else 0) // MULTIPLICATIONS_PER_THREAD))
+        each.install([next(kernels) for _ in each.jobs], backend)
 
 
 def _chain(mode: Mode, on_cpu: bool) -> list[Literal["native", "torch"]]:
@@ -151,10 +155,11 @@ class _Bound:
             for kernel in schedule.kernels
         ]
 
-    def install(self, kernels: list[Call], repeated: Callable[..., Call]) -> None:
-        def loop(length: int, count: int | None, steps: list[Any]) -> Call:
-            calls = [kernels[step] if isinstance(step, int) else loop(*step) for step in steps]
-            return repeated(calls, length if count is None else self.tensors[count])
+    def install(self, kernels: list[Call], backend: ModuleType) -> None:
+        def block(length: int, count: int | None, concurrent: bool, steps: list[Any]) -> Any:
+            calls = [kernels[step] if isinstance(step, int) else block(*step) for step in steps]
+            times = length if count is None else self.tensors[count]
+            return backend.concurrent(calls) if concurrent else backend.repeated(calls, times)
 
-        self.program.run = loop(1, None, self.schedule.steps)
+        self.program.run = block(1, None, False, self.schedule.steps)
         self.program.results = [self.tensors[number] for number in self.schedule.results]

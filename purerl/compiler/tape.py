@@ -32,8 +32,9 @@ class UntraceableError(Exception):
 class Tape(TorchDispatchMode):
     """The trace changes none of the inputs: a write to one is noted, and not carried out."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], threads: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.threads = threads
         self.obstacle: str | None = None
         self.checked: list[Tensor] = []
         """Each tensor that `require_unspent` has let pass."""
@@ -57,11 +58,15 @@ class Tape(TorchDispatchMode):
     @contextlib.contextmanager
     def loop(self, length: int, count: Tensor | None) -> Iterator[Tensor]:
         """What runs inside is the body. Yields the iteration's index, as `[1]`."""
-        block = Block(length, None if count is None else self._value(count))
+        with self.block(Block(length, None if count is None else self._value(count))):
+            yield (index := self.buffer(self._first_index, zeroed=True))
+            index.add_(1)
+
+    @contextlib.contextmanager
+    def block(self, block: Block) -> Iterator[None]:
         self._blocks[-1].steps.append(block)
         self._blocks.append(block)
-        yield (index := self.buffer(self._first_index, zeroed=True))
-        index.add_(1)
+        yield
         self._blocks.pop()
 
     def buffer(self, make: Callable[[], Tensor], *, zeroed: bool) -> Tensor:

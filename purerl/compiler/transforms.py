@@ -25,7 +25,7 @@ from purerl.compiler.loops import (
     spend,
     tensors_of,
 )
-from purerl.compiler.program import Mode, Outcome, Program, compile_programs, threads_for
+from purerl.compiler.program import Mode, Outcome, Program, compile_programs
 from purerl.core.errors import PurerlError
 from purerl.core.trees import tree_leaves
 
@@ -98,11 +98,9 @@ def _signature(leaf: Any) -> Any:
 class Compiled:
     """The function for one set of shapes, on tensors of its own and the latest donated ones."""
 
-    def __init__(
-        self, function: Callable[..., Any], mode: Mode, arguments: Any, threads: int = 0
-    ) -> None:
-        """arguments: the positional and the named ones. Without `threads`, the work decides."""
-        self.function, self.mode, self.threads = function, mode, threads
+    def __init__(self, function: Callable[..., Any], mode: Mode, arguments: Any) -> None:
+        """arguments: the positional and the named ones."""
+        self.function, self.mode, self.threads = function, mode, torch.get_num_threads()
         self.leaves, self.structure = optree.tree_flatten(arguments)
         stored = zip(self.leaves, in_stores(arguments), strict=True)
         self.donated = [donated for leaf, donated in stored if isinstance(leaf, Tensor)]
@@ -131,12 +129,9 @@ class Compiled:
         require_unspent([*lent.values(), *self.closed_over])
         if not is_bound and not is_eager:
             self._compile()
-        before = torch.get_num_threads()
-        torch.set_num_threads(min(before, self.threads))
         try:
             self.program.run()
         finally:
-            torch.set_num_threads(before)
             found = list(tensors)
             for index in self.written:
                 found[index] = spend(lent.get(own[index].data_ptr(), own[index]))
@@ -146,16 +141,6 @@ class Compiled:
         )
 
     def _compile(self) -> None:
-        if not self.threads:
-            threads = torch.get_num_threads()
-            try:
-                if self.mode is not False:
-                    threads = threads_for(self.program.trace(), threads)
-            except PurerlError:
-                raise
-            except Exception:
-                pass  # Compiling says why it cannot be traced.
-            self.threads = threads
         first = self.outcome is None
         self.outcome = compile_programs([self.program], self.mode, self.threads)
         compiler, reason = self.outcome

@@ -110,7 +110,7 @@ def _measure(name: str, function: Callable[..., Any], arguments: list[Any]) -> F
         if compiler == "native" and not wanted[0].is_cpu:
             continue
         print(f"Compiling {name} ({compiler})", file=sys.stderr)
-        compiled = Compiled(function, mode, (arguments, {}), torch.get_num_threads())
+        compiled = Compiled(function, mode, (arguments, {}))
         began = time.perf_counter()
         try:
             found = tree_leaves(compiled(tree_leaves(arguments)))

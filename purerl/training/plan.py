@@ -21,7 +21,7 @@ from purerl.runs.provenance import Provenance
 from purerl.training.inheriting import inherit
 from purerl.training.sizes import Sizes
 
-WORK_PER_THREAD = 10_000_000
+WORK_PER_THREAD, WORK_PER_TORCH_THREAD = 1_000_000, 10_000_000
 """Multiply-adds in an update's forward pass that are worth one more thread."""
 
 
@@ -158,6 +158,10 @@ class Plan:
         """Small networks lose by more threads, so those go only to large updates."""
         wanted = members * self.sizes.update_work // WORK_PER_THREAD
         return self.experiment.threads or max(1, min(cores, wanted))
+
+    def torch_threads(self, members: int, threads: int) -> int:
+        """Torch's own operations need more work than the native runner does."""
+        return max(1, min(threads, members * self.sizes.update_work // WORK_PER_TORCH_THREAD))
 
 
 def _demos(agent: Agent) -> dict[str, Batch]:

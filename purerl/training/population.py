@@ -53,7 +53,8 @@ class Population:
     def train(self, stop: StopRequest) -> None:
         """Each journal ends with its run's summary and, if it failed, the error."""
         with contextlib.ExitStack() as stack:
-            torch.set_num_threads(self.threads)
+            plan = next(iter(self.plans.values()))
+            torch.set_num_threads(plan.torch_threads(self.size, self.threads))
             for journal in self.journals.values():
                 stack.callback(journal.close)
                 journal.open()

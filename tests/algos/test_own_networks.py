@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import purerl
-from purerl.core.gradients import gradient_step
+from purerl.algos.gradients import gradient_step
 from purerl.core.optimizers import Adam
 from purerl.core.statistics import masked_mean
 from purerl.core.trees import named_leaves, stack, tree_index, tree_map

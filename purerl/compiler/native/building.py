@@ -15,6 +15,7 @@ from torch import Tensor
 from purerl.compiler.cache import CannotCompileError, Entry, key_of, require_cpp_compiler
 from purerl.compiler.lowering import Kernel
 from purerl.compiler.native import cpp, loading
+from purerl.compiler.native.steps import concurrent as concurrent
 from purerl.compiler.native.steps import repeated as repeated
 from purerl.compiler.plain import Call
 from purerl.core.errors import first_line
@@ -25,12 +26,12 @@ Layout = list[tuple[Any, ...]]
 
 
 def compile_kernels(
-    jobs: Sequence[tuple[Kernel, list[Tensor]]], threads: int, on_miss: Callable[[], Any]
+    jobs: Sequence[tuple[Kernel, list[Tensor]]], on_miss: Callable[[], Any]
 ) -> list[Call]:
     keys, missing = [], {}
     for kernel, tensors in jobs:
         layout: Layout = [(tuple(x.shape), x.stride(), x.dtype) for x in tensors]
-        keys.append(key_of(threads, kernel.setup, kernel.lines, layout))
+        keys.append(key_of(kernel.threads, kernel.setup, kernel.lines, layout))
         missing[keys[-1]] = kernel, layout
     entries = {key: Entry(key) for key in missing}
     if missing := {key: job for key, job in missing.items() if not entries[key].is_whole}:
@@ -42,7 +43,7 @@ def compile_kernels(
         order = sorted(missing, key=lambda key: -len(missing[key][0].lines))
         with contextlib.ExitStack() as stack:
             pipes = [
-                stack.enter_context(_apart(2 * rank, _build, key, *missing[key], threads))
+                stack.enter_context(_apart(2 * rank, _build, key, *missing[key]))
                 for rank, key in enumerate(order)
             ]
             try:
@@ -52,7 +53,10 @@ def compile_kernels(
         if any(reasons):
             raise CannotCompileError(next(filter(None, reasons)))
     pairs = zip(keys, jobs, strict=True)
-    return [loading.load(entries[key].folder, job[1], threads) for key, job in pairs]
+    return [
+        loading.load(entries[key].folder, tensors, kernel.threads)
+        for key, (kernel, tensors) in pairs
+    ]
 
 
 def preparing() -> contextlib.AbstractContextManager[Any]:
@@ -66,10 +70,10 @@ def _inductor() -> ModuleType:
         return importlib.import_module("purerl.compiler.native.inductor")
 
 
-def _build(key: str, kernel: Kernel, layout: Layout, threads: int) -> None:
+def _build(key: str, kernel: Kernel, layout: Layout) -> None:
     with (entry := Entry(key)).lock():
         if not entry.is_whole:
-            with _inductor().build(kernel, layout, threads) as files:
+            with _inductor().build(kernel, layout) as files:
                 entry.store(files)
 
 

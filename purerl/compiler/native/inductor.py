@@ -26,8 +26,9 @@ from purerl.compiler.native.source import split
 from purerl.compiler.plain import as_function
 from purerl.core.errors import quietly
 
+FEWEST_SHARED = 32_768
+"""A loop over fewer elements stays on one thread."""
 SETTINGS: dict[str, Any] = FLAGS | {
-    "cpp.min_chunk_size": 2_048,
     "post_grad_custom_pre_pass": tidy,
     "alignment_asserts": False,
     "layout_optimization": False,
@@ -41,16 +42,17 @@ SETTINGS: dict[str, Any] = FLAGS | {
 }
 
 
-def rewritten(kernel: Kernel, tensors: list[Tensor], threads: int) -> GraphModule:
-    return make_fx(as_function(kernel), cpu_rewrites(threads), tracing_mode="fake")(*tensors)
+def rewritten(kernel: Kernel, tensors: list[Tensor]) -> GraphModule:
+    return make_fx(as_function(kernel), cpu_rewrites(kernel.threads), tracing_mode="fake")(*tensors)
 
 
 @contextlib.contextmanager
-def build(kernel: Kernel, layout: list[Any], threads: int) -> Iterator[list[Path]]:
+def build(kernel: Kernel, layout: list[Any]) -> Iterator[list[Path]]:
     """The files that `loading.load` needs. layout: each tensor's shape, strides and type."""
     tensors = [torch.empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in layout]
     known = torch._inductor.config.get_config_copy()
-    settings = {k: v for k, v in (SETTINGS | {"cpp.threads": threads}).items() if k in known}
+    own = {"cpp.threads": kernel.threads, "cpp.min_chunk_size": FEWEST_SHARED // kernel.threads}
+    settings = {k: v for k, v in (SETTINGS | own).items() if k in known}
     with (
         tempfile.TemporaryDirectory(prefix="purerl-") as scratch,
         mock.patch.dict("os.environ", TORCHINDUCTOR_CACHE_DIR=scratch),
@@ -59,8 +61,8 @@ def build(kernel: Kernel, layout: list[Any], threads: int) -> Iterator[list[Path
         quietly(),
     ):
         library, source, data = (Path(scratch, name) for name in (LIBRARY, SOURCE, CONSTANTS))
-        module, constants = _write_module(rewritten(kernel, tensors, threads), tensors)
-        cpp, python = split(module, constants, threads)
+        module, constants = _write_module(rewritten(kernel, tensors), tensors)
+        cpp, python = split(module, constants, kernel.threads)
         build_library(library, cpp)
         source.write_text(python)
         torch.save(constants, data)

@@ -31,7 +31,9 @@ def load(folder: Path, tensors: list[Tensor], threads: int) -> Call:
         loops = {name: using(functools.partial(Step, library[name])) for name in names["LOOPS"]}
         multiply = using(functools.partial(matmul, threads=threads))
         extern = SimpleNamespace(**vars(torch) | {"mm": multiply, "bmm": multiply})
-        return FunctionType(names["call"].__code__, names | loops | others | {"extern_kernels": extern})
+        return FunctionType(
+            names["call"].__code__, names | loops | others | {"extern_kernels": extern}
+        )
 
     if names["ONLY_FILLS_BUFFERS"] and (steps := _bound_steps(call, tensors)):
         return repeated(steps)

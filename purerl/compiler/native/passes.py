@@ -4,7 +4,6 @@ import operator
 from typing import Any
 
 import torch
-from torch._inductor import config
 from torch._inductor.inductor_prims import force_stride_order
 from torch.fx import Graph, Node, map_arg
 
@@ -121,7 +120,7 @@ def _sum_in_blocks(graph: Graph) -> None:
             continue
         axis = axes[0] % value.dim()
         size = value.shape[axis]
-        if size % BLOCK == 0 and size >= 4 * BLOCK and value.stride(axis) >= (128 if config.cpp.threads == 1 else 32):
+        if size % BLOCK == 0 and size >= 4 * BLOCK and value.stride(axis) >= 128:
             with graph.inserting_before(node):
                 shape = [*value.shape[:axis], size // BLOCK, BLOCK, *value.shape[axis + 1 :]]
                 blocks = _call(graph, aten.reshape.default, source, shape)

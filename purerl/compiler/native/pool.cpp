@@ -9,7 +9,7 @@
 #include <thread>
 
 enum State { IDLE, OFFERED, TAKEN };
-constexpr auto SPIN = std::chrono::microseconds(500);  // Longer than most gaps between two loops.
+constexpr auto SPIN = std::chrono::milliseconds(1);  // Longer than most gaps between two loops.
 
 static void relax(int& spins) {
   if (++spins % 256 == 0) std::this_thread::yield();

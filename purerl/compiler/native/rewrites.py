@@ -9,7 +9,6 @@ import torch._inductor.test_operators
 from torch import Tensor
 from torch._inductor.inductor_prims import force_stride_order
 
-
 aten = torch.ops.aten
 stored: Callable[[Tensor], Tensor] = torch.ops._inductor_test.realize.default
 """Has Inductor keep a value in memory, where it would fold its formula into each reader."""

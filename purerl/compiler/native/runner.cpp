@@ -18,6 +18,11 @@ struct Repeat {
   const Step* steps[];  // Ends with a null.
 };
 
+struct Concurrent {
+  int64_t count;
+  const Step* steps[];
+};
+
 struct Callback {
   bool (*fails)();
 };
@@ -93,10 +98,14 @@ extern "C" void repeat(const Repeat& loop) {
     for (auto step = loop.steps; *step; step++) (**step)();
 }
 
+extern "C" void concurrent(const Concurrent& block) {
+  purerl_share_out(block.count, [&](int64_t index) { (*block.steps[index])(); });
+}
+
 extern "C" void python(const Callback& callback) {
   bool before = std::exchange(beside_torch, true), failed = callback.fails();
   beside_torch = before;
-  if (failed) throw std::runtime_error("a callback failed");
+  if (failed) throw std::runtime_error("callback");
 }
 
 // Returns the error's message, if there is one.

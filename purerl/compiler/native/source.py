@@ -47,14 +47,20 @@ def split(module: str, constants: Collection[str], threads: int) -> tuple[str, s
     python = [*map(ast.unparse, [*preamble, call]), f"LOOPS = {[*loops]}"]
     python.append(f"ONLY_FILLS_BUFFERS = {callees <= {*loops, *BOUND}}")
     cpp = "\n".join(_as_step(name, *loop) for name, loop in loops.items())
-    cpp = PARALLEL.sub(lambda found: _shared_out(found["nest"], int(found["depth"] or 1), threads), cpp)
-    return re.sub(r"#pragma omp (parallel|single|for).*", "", cpp).replace("omp_get_thread_num()", "0"), "\n".join(python)
+    cpp = PARALLEL.sub(
+        lambda found: _shared_out(found["nest"], int(found["depth"] or 1), threads), cpp
+    )
+    return re.sub(r"#pragma omp (parallel|single|for).*", "", cpp).replace(
+        "omp_get_thread_num()", "0"
+    ), "\n".join(python)
 
 
 def _shared_out(nest: str, depth: int, threads: int) -> str:
     """OpenMP's loop for the runner's pool. One whose threads would add up a total stays serial."""
     loops = [*FOR.finditer(nest)][:depth]
-    if re.search(r"_local\b|local_buffer|atomic_add", nest) or not nest.lstrip().startswith(loops[0][0] if loops else "?"):
+    if re.search(r"_local\b|local_buffer|atomic_add", nest) or not nest.lstrip().startswith(
+        loops[0][0] if loops else "?"
+    ):
         return nest
     counts = {loop: -(-int(loop["end"]) // int(loop["step"])) for loop in loops}
     loop = max(loops, key=counts.__getitem__)

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import math
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +13,9 @@ from purerl.compiler.native import cpp
 from purerl.compiler.plain import Call
 
 LANES = 16
-MULTIPLICATIONS_PER_THREAD = 400_000
+MULTIPLICATIONS_PER_THREAD = 2_000_000
 """Fewer would not pay for the barrier."""
-_raised = threading.local()
+_raised: list[BaseException] = []
 
 
 @functools.cache
@@ -35,7 +34,11 @@ class Step:
 
     def __call__(self) -> None:
         if message := self._run(self.words):
-            raise vars(_raised).pop("error", None) or RuntimeError(message.decode())
+            raise (
+                _raised.pop()
+                if _raised and message == b"callback"
+                else RuntimeError(message.decode())
+            )
 
 
 def _word(argument: Any) -> int | None:
@@ -47,19 +50,24 @@ def _word(argument: Any) -> int | None:
 
 
 def repeated(calls: Sequence[Call], times: int | Tensor = 1) -> Call:
-    steps = [call if isinstance(call, Step) else _callback(call) for call in calls]
-    return Step(runner().repeat, torch.as_tensor(times, dtype=torch.int64), *steps, 0)
+    return Step(runner().repeat, torch.as_tensor(times, dtype=torch.int64), *map(_step, calls), 0)
 
 
-def _callback(call: Call) -> Step:
+def concurrent(calls: Sequence[Call]) -> Call:
+    return Step(runner().concurrent, len(calls), *map(_step, calls))
+
+
+def _step(call: Call) -> Step:
     def fails() -> bool:
         try:
             call()
         except BaseException as error:  # It cannot pass through C++.
-            _raised.error = error
-        return hasattr(_raised, "error")
+            _raised.append(error)
+            return True
+        return False
 
-    return Step(runner().python, ctypes.CFUNCTYPE(ctypes.c_bool)(fails))
+    callback = ctypes.CFUNCTYPE(ctypes.c_bool)
+    return call if isinstance(call, Step) else Step(runner().python, callback(fails))
 
 
 def matmul(left: Tensor, right: Tensor, *, out: Tensor, threads: int) -> Call:
@@ -67,7 +75,11 @@ def matmul(left: Tensor, right: Tensor, *, out: Tensor, threads: int) -> Call:
     if out.dtype != torch.float32 or not left.numel():
         return functools.partial(torch.matmul, left, right, out=out)
     left, right, out = min((left, right, out), (right.mT, left.mT, out.mT), key=_cycles)
-    batches, (rows, inner), columns = len(out) if out.dim() == 3 else 1, left.shape[-2:], out.shape[-1]
+    batches, (rows, inner), columns = (
+        len(out) if out.dim() == 3 else 1,
+        left.shape[-2:],
+        out.shape[-1],
+    )
     threads = max(1, min(threads, out.numel() * inner // MULTIPLICATIONS_PER_THREAD))
     blocks = threads // math.gcd(batches, threads)
     by_rows = rows >= min(columns, LANES * blocks)
