@@ -56,10 +56,9 @@ def _sharded(differentiate: Callable[[Params, Batch], Any], params: Params, batc
         return differentiate(params, batch)
 
     def shard(index: int) -> Batch:
+        """A copy, so that all shards share one compiled kernel."""
         memory = tree_map(lambda x: x.tensor_split(count)[index].clone(), batch.memory)
-        own = tree_map(
-            lambda x: x.tensor_split(count, 1)[index].clone(), batch._replace(memory=None)
-        )
+        own = tree_map(lambda x: x.tensor_split(count, 1)[index].clone(), timed)
         return own._replace(memory=memory)
 
     def weighted(own: Batch) -> Any:
@@ -67,7 +66,7 @@ def _sharded(differentiate: Callable[[Params, Batch], Any], params: Params, batc
         share = own.valid.sum() / total
         return tree_map(lambda leaf: share * leaf, (ravel(gradients), aux))
 
-    total = batch.valid.sum().clamp(min=1)
+    timed, total = batch._replace(memory=None), batch.valid.sum().clamp(min=1)
     results = concurrently(weighted, [*map(shard, range(count))])
     gradient, aux = tree_map(lambda first, *rest: sum(rest, first), *results)
     return unravel(gradient, params), aux

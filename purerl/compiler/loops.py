@@ -128,12 +128,14 @@ def scan(
     length: int | None = None,
     *,
     count: Tensor | None = None,
+    reverse: bool = False,
 ) -> tuple[Carry, Any]:
     """`carry, y = body(carry, x)` for each `x` along the first axis of `xs`, or `length` times.
 
     Returns the last carry and the stacked `y`s. Under `jit` the body is compiled once. With
     `count`, a whole number as a tensor, only that many steps are taken and the other `y`s are zero;
-    the body may then read a `Store` but not write to one.
+    the body may then read a `Store` but not write to one. `reverse` goes from the last `x` to the
+    first, and leaves each `y` in its `x`'s place.
     """
     lengths = {len(leaf) for leaf in tree_leaves(xs)} | ({length} if length is not None else set())
     if len(lengths) != 1 or not (length := lengths.pop()):
@@ -141,10 +143,10 @@ def scan(
     if odd := [leaf for leaf in tree_leaves(carry) if not isinstance(leaf, Tensor)]:
         raise TypeError(f"scan's carry holds only tensors. Use torch.tensor for {odd[0]!r}.")
     if TAPE.get() is not None and (length > 1 or count is not None):
-        return _traced(body, carry, xs, length, count)
+        return _traced(body, carry, xs, length, count, reverse)
     taken, ys = length if count is None else min(length, int(debug_unwrap(count).max())), []
     for index in range(max(1, taken)):  # One step shows what `y` is like.
-        new, y = body(carry, tree_index(xs, index))
+        new, y = body(carry, tree_index(xs, -1 - index if reverse else index))
         if count is not None and (not taken or _vmaps(count)):
             new, y = _only_if(index < count, new, carry, y)
         _require_same_form(carry, new)
@@ -155,7 +157,7 @@ def scan(
         ys.append(y)
     if len(ys) < length:
         ys += [tree_map(torch.zeros_like, ys[0])] * (length - len(ys))
-    return carry, stack(ys)
+    return carry, stack(ys[::-1] if reverse else ys)
 
 
 def _traced(
@@ -164,6 +166,7 @@ def _traced(
     xs: Any,
     length: int,
     count: Tensor | None,
+    reverse: bool,
 ) -> tuple[Carry, Any]:
     """The same loop as statements that overwrite their variables, for the tape to note once."""
     tape = TAPE.get()
@@ -187,9 +190,10 @@ def _traced(
     variables, columns = tree_replace(carry, own), list(itertools.compress(own, stored))
     most = None if count is None else debug_unwrap(count).max().clamp(max=length)
     with tape.loop(length, most if most is None else debug_unwrap(most)) as index:
+        at = length - 1 - index if reverse else index
         # A store that the body closes over must be the same at each step, so `put` copies it.
         with contextlib.nullcontext() if donated is None else donating(columns):
-            new, y = body(variables, tree_map(lambda leaf: leaf[index][0], xs))
+            new, y = body(variables, tree_map(lambda leaf: leaf[at][0], xs))
         require_unspent((new, y))
         _require_same_form(carry, new)
         if count is not None and _vmaps(count):
@@ -199,7 +203,7 @@ def _traced(
 
         def stacked(leaf: Tensor) -> Tensor:
             rows = tape.buffer(lambda: leaf.new_zeros(length, *leaf.shape), zeroed=most is not None)
-            return rows.index_put_((index,), leaf[None])  # type: ignore[no-any-return]
+            return rows.index_put_((at,), leaf[None])  # type: ignore[no-any-return]
 
         ys = tree_map(stacked, y)
         assign(variables, new)

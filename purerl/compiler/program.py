@@ -20,6 +20,7 @@ from purerl.core.errors import first_line
 from purerl.core.importing import without_collecting
 
 Mode = Literal["auto", "torch", True, False]
+Compiler = Literal["native", "torch", "eager"]
 NATIVE_TORCH = (2, 11), (2, 14)
 """The first and last versions that the native runner, with its private names, is tested on."""
 
@@ -68,7 +69,7 @@ class Program:
 
 
 class Outcome(NamedTuple):
-    compiler: Literal["native", "torch", "eager"]
+    compiler: Compiler
     reason: str | None = None
     """Why it is not the first choice."""
 
@@ -92,7 +93,8 @@ def compile_programs(
 
         wanted = [each for each in programs if chain or each.description is not None]
         reason = None
-        for name in (*chain, "eager"):
+        names: list[Compiler] = [*chain, "eager"]
+        for name in names:
             try:
                 own = threads if name == "native" else 1
                 bound = [_Bound(x, x.trace(own, begin if chain else None)) for x in wanted]
@@ -112,15 +114,14 @@ def compile_programs(
 def _install(bound: list["_Bound"], name: str, on_miss: Call) -> None:
     backend = _imported("native.building") if name == "native" else plain
     jobs = [job for each in bound for job in each.jobs]
-    calls = (
-        starmap(plain.replayed, jobs) if name == "eager" else backend.compile_kernels(jobs, on_miss)
-    )
-    kernels = iter(calls)
+    kernels: Iterator[Call] = starmap(plain.replayed, jobs)
+    if name != "eager":
+        kernels = iter(backend.compile_kernels(jobs, on_miss))
     for each in bound:
         each.install([next(kernels) for _ in each.jobs], backend)
 
 
-def _chain(mode: Mode, on_cpu: bool) -> list[Literal["native", "torch"]]:
+def _chain(mode: Mode, on_cpu: bool) -> list[Compiler]:
     version = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
     native = on_cpu and mode != "torch" and NATIVE_TORCH[0] <= version <= NATIVE_TORCH[1]
     return [] if mode is False else ["native", "torch"] if native else ["torch"]

@@ -87,9 +87,9 @@ def _backwards(
         return torch.lerp(total, carried, moves), of_drive
 
     columns = incoming, *slopes.split([4 * width, width, width], -1), keep, advance
-    steps = tuple(x.movedim(-3, 0).flip(0) for x in columns)
-    of_first, of_drive = scan(one, torch.zeros_like(steps[0][0]), steps)
-    return of_drive.flip(0).movedim(0, -3).contiguous(), of_first
+    steps = tuple(x.movedim(-3, 0) for x in columns)
+    of_first, of_drive = scan(one, torch.zeros_like(steps[0][0]), steps, reverse=True)
+    return of_drive.movedim(0, -3).contiguous(), of_first
 
 
 def _operator(loop: Callable[..., Any], returns: str, shapes: Callable[..., Any]) -> Any:

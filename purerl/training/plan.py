@@ -161,7 +161,8 @@ class Plan:
 
     def torch_threads(self, members: int, threads: int) -> int:
         """Torch's own operations need more work than the native runner does."""
-        return max(1, min(threads, members * self.sizes.update_work // WORK_PER_TORCH_THREAD))
+        wanted = members * self.sizes.update_work // WORK_PER_TORCH_THREAD
+        return self.experiment.threads or max(1, min(threads, wanted))
 
 
 def _demos(agent: Agent) -> dict[str, Batch]:

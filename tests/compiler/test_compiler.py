@@ -134,7 +134,7 @@ def test_a_users_python_runs_on_every_eager_update(train):
 
 @pytest.mark.parametrize("mode", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("native", [False, True])
-def test_bf16_rounds_wide_products_and_their_gradients_and_nothing_else(monkeypatch, mode, native):
+def test_bf16_rounds_wide_matmuls_and_their_gradients_and_nothing_else(monkeypatch, mode, native):
     monkeypatch.setattr(precision, "has_bfloat16", lambda device: native)
 
     def rounded(x):
@@ -270,7 +270,7 @@ def test_the_rewritten_tanh_is_exact_to_rounding():
 
 
 @pytest.mark.slow
-def test_products_shared_out_among_threads_give_the_same_gradients():
+def test_matmuls_shared_out_among_threads_give_the_same_gradients():
     generator = torch.Generator().manual_seed(0)
     x, first, second = (
         torch.randn(shape, generator=generator) / 4 for shape in [(256, 11), (48, 11), (6, 48)]
@@ -280,10 +280,10 @@ def test_products_shared_out_among_threads_give_the_same_gradients():
         return torch.func.grad(lambda w: ((x @ w[0].T).relu() @ w[1].T).square().mean())(weights)
 
     shared = Program(gradients, [x, first, second])
-    (kernel,) = shared.trace().kernels
+    (kernel,) = shared.trace(2).kernels
     assert compile_programs([shared], True, 2) == ("native", None)
     tensors = [*shared.tensors, *shared.results]
-    assert "bmm" in inductor.rewritten(kernel, [tensors[n] for n in kernel.tensors], 2).code
+    assert "bmm" in inductor.rewritten(kernel, [tensors[n] for n in kernel.tensors]).code
     shared.run()
     torch.testing.assert_close(shared.results, gradients(x, first, second))
 

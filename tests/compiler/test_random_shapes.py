@@ -8,8 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import purerl
-from purerl.compiler import cache, matmuls, plain
-from purerl.compiler.native import runner
+from purerl.compiler.native import building, loading
 from tests.helpers import saved_state
 from tests.tasks import Anything, box
 
@@ -39,21 +38,15 @@ def path(request, monkeypatch):
     """Forces a path in this process and its forks, and checks that it was taken."""
     name, taken = request.param, Path("taken").absolute()
     monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: [0], raising=False)  # One worker.
-    monkeypatch.setattr(matmuls, "onednn_is_faster", lambda: name == "onednn")
-    monkeypatch.setattr(plain, "onednn_is_faster", lambda: name == "onednn")
-    monkeypatch.setattr(cache, "source_digest", lambda *x, own=cache.source_digest: own(*x) + name)
-    if name == "onednn":
-        matmuls.onednn_keeps_float32.cache_clear()
-        if not matmuls.onednn_keeps_float32():
-            pytest.skip("oneDNN rounds on this processor")
-        through = matmuls._through_onednn
-        monkeypatch.setattr(matmuls, "_through_onednn", lambda f: taken.touch() or through(f))
+    if name == "shards":
+        own = building.concurrent
+        monkeypatch.setattr(building, "concurrent", lambda calls: taken.touch() or own(calls))
     elif name == "unbound":
-        bind = runner._bound_steps
-        monkeypatch.setattr(runner, "MOST_KEPT_BYTES", -1)
-        monkeypatch.setattr(runner, "_bound_steps", lambda *given: bind(*given) or taken.touch())
+        bind = loading._bound_steps
+        monkeypatch.setattr(loading, "MOST_KEPT_BYTES", -1)
+        monkeypatch.setattr(loading, "_bound_steps", lambda *given: bind(*given) or taken.touch())
     yield name
-    assert name == "mkl" or taken.exists()
+    assert name in ("usual", "large") or taken.exists()
 
 
 def assert_equal_to_eager(name, algo, members, **settings):
@@ -85,7 +78,7 @@ def assert_equal_to_eager(name, algo, members, **settings):
             assert np.max([*errors.values()]) < tolerance, (mode, worst, settings, algo)
 
 
-@pytest.mark.parametrize(("path", "threads"), [("mkl", 1), ("onednn", 2)], indirect=["path"])
+@pytest.mark.parametrize(("path", "threads"), [("usual", 1), ("usual", 2)], indirect=["path"])
 def test_sac_at_400_and_300(path, threads):
     assert_equal_to_eager(
         "sac",
@@ -99,14 +92,19 @@ def test_sac_at_400_and_300(path, threads):
 
 
 CASES = [
-    (name, path, 1 + (row + column) % 2, (row + column) % 3 > 0, "vector")
-    for row, name in enumerate(EAGER)
-    for column, path in enumerate(["mkl", "onednn", "unbound"])
-] + [
-    ("ppo", "mkl", 2, False, "vector"),
-    ("sac", "mkl", 2, False, "vector"),
-    ("ppo", "mkl", 1, True, "memory"),
-    ("sac", "mkl", 2, False, "image"),
+    ("ppo", "usual", 1, True, "vector"),
+    ("ppo", "shards", 2, False, "vector"),
+    ("ppo", "unbound", 1, True, "vector"),
+    ("a2c", "usual", 2, True, "vector"),
+    ("a2c", "shards", 3, True, "vector"),
+    ("a2c", "unbound", 2, False, "vector"),
+    ("sac", "usual", 1, True, "vector"),
+    ("sac", "large", 2, False, "vector"),
+    ("sac", "unbound", 1, True, "vector"),
+    ("sac", "large", 3, True, "vector"),
+    ("ppo", "usual", 1, True, "memory"),
+    ("ppo", "shards", 2, False, "memory"),
+    ("sac", "usual", 2, False, "image"),
 ]
 
 
@@ -120,7 +118,7 @@ def test_random_shapes(name, path, threads, population, kind):
         """Small sizes as often as large ones, as the rewrites have thresholds all the way up."""
         return int(np.exp(rng.uniform(np.log(low), np.log(high + 1))))
 
-    large = path == "onednn"  # It takes only large matmuls.
+    large = path in ("large", "shards")  # Only large work is shared out.
     hidden = [between(128 if large else 3, 320) for _ in range(rng.integers(1 + large, 4))]
     # Some rewrites need a batch that the threads, or blocks of 16, divide.
     batch = 16 * between(9, 24) if large or threads > 1 else between(5, 300)

@@ -52,11 +52,7 @@ def compile_kernels(
                 reasons = ["the compiler's process died"]
         if any(reasons):
             raise CannotCompileError(next(filter(None, reasons)))
-    pairs = zip(keys, jobs, strict=True)
-    return [
-        loading.load(entries[key].folder, tensors, kernel.threads)
-        for key, (kernel, tensors) in pairs
-    ]
+    return [loading.load(entries[key].folder, *job) for key, job in zip(keys, jobs, strict=True)]
 
 
 def preparing() -> contextlib.AbstractContextManager[Any]:

@@ -23,11 +23,10 @@ from purerl.compiler.native.loading import CONSTANTS, LIBRARY, SOURCE
 from purerl.compiler.native.passes import tidy
 from purerl.compiler.native.rewrites import cpu_rewrites
 from purerl.compiler.native.source import split
+from purerl.compiler.native.steps import FEWEST_SHARED
 from purerl.compiler.plain import as_function
 from purerl.core.errors import quietly
 
-FEWEST_SHARED = 32_768
-"""A loop over fewer elements stays on one thread."""
 SETTINGS: dict[str, Any] = FLAGS | {
     "post_grad_custom_pre_pass": tidy,
     "alignment_asserts": False,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from purerl.compiler.lowering import Kernel
 from purerl.compiler.native.arena import Arena
 from purerl.compiler.native.steps import Step, matmul, repeated, runner
 from purerl.compiler.plain import Call
@@ -19,21 +20,20 @@ MOST_KEPT_BYTES = 32 * 2**20
 Binder = Callable[..., Call]
 
 
-def load(folder: Path, tensors: list[Tensor], threads: int) -> Call:
-    """One native step. With an operation of torch's such as a convolution, Python makes the calls."""
+def load(folder: Path, kernel: Kernel, tensors: list[Tensor]) -> Call:
+    """One native step, unless it calls an operation of torch's own, such as a convolution."""
     names: dict[str, Any] = torch.load(folder / CONSTANTS, weights_only=True)
     exec(compile((folder / SOURCE).read_bytes(), folder / SOURCE, "exec"), names)
-    runner()
+    runner()  # Before the loops, which call its pool.
     library = ctypes.CDLL(str(folder / LIBRARY))
 
     def call(using: Callable[[Binder], Any], **others: Any) -> Any:
         """`using` makes each of its functions from the one that binds it to arguments."""
         loops = {name: using(functools.partial(Step, library[name])) for name in names["LOOPS"]}
-        multiply = using(functools.partial(matmul, threads=threads))
+        multiply = using(functools.partial(matmul, threads=kernel.threads))
         extern = SimpleNamespace(**vars(torch) | {"mm": multiply, "bmm": multiply})
-        return FunctionType(
-            names["call"].__code__, names | loops | others | {"extern_kernels": extern}
-        )
+        stand_ins = loops | others | {"extern_kernels": extern}
+        return FunctionType(names["call"].__code__, names | stand_ins)
 
     if names["ONLY_FILLS_BUFFERS"] and (steps := _bound_steps(call, tensors)):
         return repeated(steps)

@@ -20,7 +20,7 @@ TANH_ODD = (
 )  # fmt: skip
 TANH_EVEN = (1.19825839466702e-06, 1.18534705686654e-04, 2.26843463243900e-03, 4.89352518554385e-03)
 TANH_SATURATES = 7.90531110763549805
-THIN, THIN_ON_THREADS = 4, 16
+THIN = 4
 NARROW = 24
 FEWEST_SAMPLES, MOST_WEIGHTS = 64, 2**17
 """For each thread, in a matmul that is shared out by its samples."""
@@ -58,8 +58,8 @@ def _by_samples(left: Tensor, right: Tensor, threads: int) -> Any:
 def matmul(left: Tensor, right: Tensor, *, threads: int) -> Any:
     """Matmuls that are small or have one small side, at which BLAS is poor."""
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
-    # As a few multiplications, which fuse with their neighbours, and spare threads a barrier.
-    if inner <= (THIN if threads == 1 else THIN_ON_THREADS):
+    # As a few multiplications, which fuse with their neighbours.
+    if inner <= THIN:
         right = _laid_out(right)
         first, *rest = (left[..., k : k + 1] * right[..., k : k + 1, :] for k in range(inner))
         return sum(rest, first)

@@ -47,27 +47,23 @@ def split(module: str, constants: Collection[str], threads: int) -> tuple[str, s
     python = [*map(ast.unparse, [*preamble, call]), f"LOOPS = {[*loops]}"]
     python.append(f"ONLY_FILLS_BUFFERS = {callees <= {*loops, *BOUND}}")
     cpp = "\n".join(_as_step(name, *loop) for name, loop in loops.items())
-    cpp = PARALLEL.sub(
-        lambda found: _shared_out(found["nest"], int(found["depth"] or 1), threads), cpp
-    )
-    return re.sub(r"#pragma omp (parallel|single|for).*", "", cpp).replace(
-        "omp_get_thread_num()", "0"
-    ), "\n".join(python)
+    cpp = PARALLEL.sub(lambda found: _shared_out(found, threads), cpp)
+    cpp = re.sub(r"#pragma omp (parallel|single|for).*", "", cpp)
+    return cpp.replace("omp_get_thread_num()", "0"), "\n".join(python)
 
 
-def _shared_out(nest: str, depth: int, threads: int) -> str:
-    """OpenMP's loop for the runner's pool. One whose threads would add up a total stays serial."""
-    loops = [*FOR.finditer(nest)][:depth]
-    if re.search(r"_local\b|local_buffer|atomic_add", nest) or not nest.lstrip().startswith(
-        loops[0][0] if loops else "?"
-    ):
+def _shared_out(parallel: re.Match[str], threads: int) -> str:
+    """OpenMP's loop for `pool.cpp`. One whose threads would need memory of their own is serial."""
+    nest, depth = parallel["nest"], int(parallel["depth"] or 1)
+    loops = [*map(FOR.match, re.findall(r"for ?\(.*", nest)[:depth])]
+    if not all(loops) or re.search(r"_local\b|local_buffer|atomic_add", nest):
         return nest
-    counts = {loop: -(-int(loop["end"]) // int(loop["step"])) for loop in loops}
-    loop = max(loops, key=counts.__getitem__)
-    x, step, count, shares = loop["x"], loop["step"], counts[loop], min(threads, counts[loop])
+    counts = {loop: -(-int(loop["end"]) // int(loop["step"])) for loop in loops if loop}
+    loop, count = max(counts.items(), key=lambda pair: pair[1])
+    x, step, shares = loop["x"], loop["step"], min(threads, count)
     begin, end = (f"{count} * {share} / {shares} * {step}" for share in ("share", "(share + 1)"))
     own = f"for (int64_t {x} = {begin}, end = {end}; {x} < end; {x} += {step})"
-    nest = nest[: loop.start()] + own + nest[loop.end() :]
+    nest = nest.replace(loop[0], own, 1)
     return f"purerl_share_out({shares}, [=](int64_t share) {{\n{nest}}});\n"
 
 

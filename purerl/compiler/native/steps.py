@@ -14,7 +14,8 @@ from purerl.compiler.plain import Call
 
 LANES = 16
 MULTIPLICATIONS_PER_THREAD = 2_000_000
-"""Fewer would not pay for the barrier."""
+FEWEST_SHARED = 32_768
+"""A loop over fewer elements would not pay for the barrier."""
 _raised: list[BaseException] = []
 
 
@@ -30,15 +31,12 @@ class Step:
 
     def __init__(self, function: Any, *arguments: Any) -> None:
         self.function, self.arguments, self._run = function, arguments, runner().run
-        self.words = (ctypes.c_int64 * (1 + len(arguments)))(*map(_word, (function, *arguments)))
+        words: list[Any] = [*map(_word, (function, *arguments))]
+        self.words = (ctypes.c_int64 * len(words))(*words)
 
     def __call__(self) -> None:
         if message := self._run(self.words):
-            raise (
-                _raised.pop()
-                if _raised and message == b"callback"
-                else RuntimeError(message.decode())
-            )
+            raise _raised.pop() if message == b"callback" else RuntimeError(message.decode())
 
 
 def _word(argument: Any) -> int | None:
@@ -75,12 +73,10 @@ def matmul(left: Tensor, right: Tensor, *, out: Tensor, threads: int) -> Call:
     if out.dtype != torch.float32 or not left.numel():
         return functools.partial(torch.matmul, left, right, out=out)
     left, right, out = min((left, right, out), (right.mT, left.mT, out.mT), key=_cycles)
-    batches, (rows, inner), columns = (
-        len(out) if out.dim() == 3 else 1,
-        left.shape[-2:],
-        out.shape[-1],
-    )
-    threads = max(1, min(threads, out.numel() * inner // MULTIPLICATIONS_PER_THREAD))
+    batches, (rows, inner), columns = math.prod(out.shape[:-2]), left.shape[-2:], out.shape[-1]
+    # What the loops around it have shared out is in the threads' own caches.
+    largest, work = max(left.numel(), right.numel(), out.numel()), out.numel() * inner
+    threads = min(threads, max(1, 2 * largest // FEWEST_SHARED, work // MULTIPLICATIONS_PER_THREAD))
     blocks = threads // math.gcd(batches, threads)
     by_rows = rows >= min(columns, LANES * blocks)
     sizes = batches, rows, inner, columns, *((blocks, 1) if by_rows else (1, blocks)), threads
