@@ -50,7 +50,7 @@ def started(folder, members=1, **settings):
     trials = [(plan, RunFolder(folder / str(seed))) for seed, plan in enumerate(plans)]
     for _, own in trials:
         own.path.mkdir(parents=True)
-    population = Population(trials, Display(0, quiet=True), threads=1)
+    population = Population(trials, Display(0, quiet=True), settings.get("threads", 1))
     population.start()
     ((team, learner),) = population.learners.items()
     return population, team, learner

@@ -56,7 +56,7 @@ class Member:
             for number, (team, state) in enumerate(self.states.items())
             if getattr(experiment.algo, "save_replay", False)
         }
-        self._numbers_vary = experiment.numbers_vary()
+        self._constant_numbers = not experiment.numbers_vary() and experiment.numbers_at(0.0, 0)
 
     @property
     def is_done(self) -> bool:
@@ -70,6 +70,8 @@ class Member:
         return self.learners[team].trainer.agent_state(self.states[team])
 
     def numbers(self, team: str) -> dict[str, float]:
+        if self._constant_numbers:
+            return self._constant_numbers
         progress = min(1.0, self.env_steps / self.experiment.total_steps)
         return self.experiment.numbers_at(progress, self.team_steps[team])
 
@@ -119,7 +121,7 @@ class Member:
                 self._open()
                 self._restart_episodes()
         learner = self.learners[self.team]
-        if self._numbers_vary:
+        if not self._constant_numbers:
             learner.set_numbers(self.index, self.numbers(self.team))
         learner.actor.noise.draw(self.index, self.rngs["actions"])
         learner.noise.draw(self.index, self.rngs["updates"])

@@ -103,7 +103,7 @@ def test_random_programs_keep_their_meaning_when_memory_is_reused(seed):
     wanted = tuple(random(2, 2, seed=k) for k in range(3))
     bound = program.Program(in_place, [x.clone() for x in wanted], description="random")
     program.compile_programs([bound], False, 1)
-    assert bound.schedule
+    assert bound.run != bound.call_python
     for _ in range(3):
         bound.run()
         wanted = function(*wanted)

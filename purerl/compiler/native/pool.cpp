@@ -10,6 +10,7 @@
 
 enum State { IDLE, OFFERED, TAKEN };
 constexpr auto SPIN = std::chrono::milliseconds(1);  // Longer than most gaps between two loops.
+static thread_local bool within_a_share;
 
 static void relax(int& spins) {
   if (++spins % 256 == 0) std::this_thread::yield();
@@ -26,11 +27,13 @@ struct alignas(128) Worker {
   void attempt(int64_t index) {
     State offered = OFFERED;
     if (!state.compare_exchange_strong(offered, TAKEN)) return;
+    within_a_share = true;
     try {
       (*share)(index);
     } catch (...) {
       error = std::current_exception();
     }
+    within_a_share = false;
     state.store(IDLE, std::memory_order_release);
   }
 
@@ -55,7 +58,10 @@ static int forgetting = pthread_atfork(nullptr, nullptr, [] { pool = nullptr; })
 static thread_local bool beside_torch;
 
 extern "C" void purerl_share_out(int64_t count, const Share& share) {
-  if (count == 1) return share(0);
+  if (count == 1 || within_a_share) {
+    for (int64_t k = 0; k < count; k++) share(k);
+    return;
+  }
   auto& workers = *(pool ? pool : pool = new std::deque<Worker>);
   for (int64_t k = 0; k < count; k++) {
     if (k == int64_t(workers.size())) {
