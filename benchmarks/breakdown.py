@@ -11,9 +11,9 @@ from collections import Counter
 
 import torch
 from inside import flops, population, programs_of, seconds_per_call
+from purerl.compiler.matmuls import fastest
 from workloads import WORKLOADS
 
-from purerl.compiler.matmuls import fastest
 from purerl.system.allocator import keep_freed_memory
 from purerl.system.stopping import StopRequest
 

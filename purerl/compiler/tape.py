@@ -48,7 +48,7 @@ class Tape(TorchDispatchMode):
     def record(self, procedure: Callable[[], Sequence[Tensor]]) -> Graph:
         try:
             with _Watch(self), self:
-                results = procedure()
+                results = [x.clone() if self._value(x).base else x for x in procedure()]
             values = [self._value(result) for result in results]
         finally:
             if self.obstacle:  # It is also the cause of any error that followed it.

@@ -8,7 +8,7 @@ import torch
 
 import purerl
 from purerl.compiler import cache, precision, program
-from purerl.compiler.native import building, inductor, rewrites
+from purerl.compiler.native import building, rewrites
 from purerl.compiler.program import Program, compile_programs
 from purerl.core.trees import tree_leaves
 from purerl.training.plan import Plan
@@ -269,23 +269,11 @@ def test_the_rewritten_tanh_is_exact_to_rounding():
     assert rewrites.tanh(x).abs().max() <= 1
 
 
-@pytest.mark.slow
-def test_matmuls_shared_out_among_threads_give_the_same_gradients():
-    generator = torch.Generator().manual_seed(0)
-    x, first, second = (
-        torch.randn(shape, generator=generator) / 4 for shape in [(256, 11), (48, 11), (6, 48)]
-    )
-
-    def gradients(x, *weights):
-        return torch.func.grad(lambda w: ((x @ w[0].T).relu() @ w[1].T).square().mean())(weights)
-
-    shared = Program(gradients, [x, first, second])
-    (kernel,) = shared.trace(2).kernels
-    assert compile_programs([shared], True, 2) == ("native", None)
-    tensors = [*shared.tensors, *shared.results]
-    assert "bmm" in inductor.rewritten(kernel, [tensors[n] for n in kernel.tensors]).code
-    shared.run()
-    torch.testing.assert_close(shared.results, gradients(x, first, second))
+def test_a_result_that_is_a_view_keeps_its_values():
+    tail = Program(lambda x: [(x + 1)[1:], x[:1]], [torch.arange(3.0)], description="tail")
+    compile_programs([tail], False, 1)
+    tail.run()
+    assert [x.tolist() for x in tail.results] == [[2, 3], [0]]
 
 
 @pytest.mark.slow

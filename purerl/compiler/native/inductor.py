@@ -41,10 +41,6 @@ SETTINGS: dict[str, Any] = FLAGS | {
 }
 
 
-def rewritten(kernel: Kernel, tensors: list[Tensor]) -> GraphModule:
-    return make_fx(as_function(kernel), cpu_rewrites(kernel.threads), tracing_mode="fake")(*tensors)
-
-
 @contextlib.contextmanager
 def build(kernel: Kernel, layout: list[Any]) -> Iterator[list[Path]]:
     """The files that `loading.load` needs. layout: each tensor's shape, strides and type."""
@@ -60,7 +56,8 @@ def build(kernel: Kernel, layout: list[Any]) -> Iterator[list[Path]]:
         quietly(),
     ):
         library, source, data = (Path(scratch, name) for name in (LIBRARY, SOURCE, CONSTANTS))
-        module, constants = _write_module(rewritten(kernel, tensors), tensors)
+        graph = make_fx(as_function(kernel), cpu_rewrites(), tracing_mode="fake")(*tensors)
+        module, constants = _write_module(graph, tensors)
         cpp, python = split(module, constants, kernel.threads)
         build_library(library, cpp)
         source.write_text(python)

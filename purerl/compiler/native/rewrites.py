@@ -1,6 +1,5 @@
 """Operations that the CPU does faster when spelled another way. Each is exact to rounding."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,9 +20,6 @@ TANH_ODD = (
 TANH_EVEN = (1.19825839466702e-06, 1.18534705686654e-04, 2.26843463243900e-03, 4.89352518554385e-03)
 TANH_SATURATES = 7.90531110763549805
 THIN = 4
-NARROW = 24
-FEWEST_SAMPLES, MOST_WEIGHTS = 64, 2**17
-"""For each thread, in a matmul that is shared out by its samples."""
 
 
 def _polynomial(x: Tensor, coefficients: tuple[float, ...]) -> Tensor:
@@ -34,6 +30,7 @@ def _polynomial(x: Tensor, coefficients: tuple[float, ...]) -> Tensor:
 
 
 def tanh(x: Tensor) -> Any:
+    """With torch's own, PPO's update takes 70% longer."""
     if x.dtype != torch.float32:
         return NotImplemented
     x = x.clamp(-TANH_SATURATES, TANH_SATURATES)
@@ -47,37 +44,25 @@ def _laid_out(x: Tensor, layout: torch.memory_format = torch.contiguous_format) 
     return force_stride_order(x, model.stride())  # type: ignore[no-any-return]
 
 
-def _by_samples(left: Tensor, right: Tensor, threads: int) -> Any:
-    """A weight's gradient sums over samples. Each thread takes those that are in its cache."""
-    (rows, samples), columns = left.shape, right.shape[1]
-    if samples % threads or samples < FEWEST_SAMPLES * threads or rows * columns > MOST_WEIGHTS:
-        return NotImplemented
-    return (left.mT.reshape(threads, -1, rows).mT @ right.reshape(threads, -1, columns)).sum(0)
-
-
-def matmul(left: Tensor, right: Tensor, *, threads: int) -> Any:
-    """Matmuls that are small or have one small side, at which BLAS is poor."""
+def matmul(left: Tensor, right: Tensor) -> Any:
+    """A matmul with a thin side, as loops that fuse with their neighbours. 6% of PPO's update."""
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
-    # As a few multiplications, which fuse with their neighbours.
     if inner <= THIN:
         right = _laid_out(right)
         first, *rest = (left[..., k : k + 1] * right[..., k : k + 1, :] for k in range(inner))
         return sum(rest, first)
-    if columns <= THIN and left.stride(-1) == 1:  # Dot products, which fuse as well.
+    if columns <= THIN and left.stride(-1) == 1:
         return (left[..., None, :] * _laid_out(right.mT)[..., None, :, :]).sum(-1)
     if rows == 1 and left.dim() == 3:  # Inductor would do this too, but after `passes.tidy`.
         return (left.mT * right).sum(1, keepdim=True)
-    shared = threads > 1 and left.dim() == 2 and left.stride(0) == 1
-    return _by_samples(left, right, threads) if shared else NotImplemented
+    return NotImplemented
 
 
-def addmm(
-    bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1, *, threads: int
-) -> Any:
-    """BLAS would first copy the bias into every row. Added later, it joins the activation."""
+def addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    """The runner's matmul has no bias. Added afterwards, that fuses with the activation."""
     if beta != 1 or alpha != 1:
         return NotImplemented
-    result = matmul(left, right, threads=threads)
+    result = matmul(left, right)
     return (left @ right if result is NotImplemented else result) + bias
 
 
@@ -105,14 +90,14 @@ def cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
     return total.movedim(-1, dim)
 
 
-def cpu_rewrites(threads: int) -> dict[Any, Callable[..., Any]]:
+def cpu_rewrites() -> dict[Any, Callable[..., Any]]:
     forward, backward = aten.convolution.default, aten.convolution_backward.default
     return {
         aten.tanh.default: tanh,
         aten.cumsum.default: cumsum,
-        aten.mm.default: functools.partial(matmul, threads=threads),
-        aten.bmm.default: functools.partial(matmul, threads=threads),
-        aten.addmm.default: functools.partial(addmm, threads=threads),
+        aten.mm.default: matmul,
+        aten.bmm.default: matmul,
+        aten.addmm.default: addmm,
         forward: _on_channels_last(forward, 2, 8),
         backward: _on_channels_last(backward, 3, 9),
     }
