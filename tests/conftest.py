@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import purerl
+from purerl.compiler import plain, program
 
 ROOT = Path(__file__).parents[1]
 
@@ -42,3 +43,11 @@ def train(tmp_path):
         return purerl.train(*arguments, **quick | settings)
 
     return train
+
+
+@pytest.fixture
+def taped(monkeypatch):
+    """`jit` with no compiler: the tape runs the very schedule that the compilers are given."""
+    monkeypatch.setattr(program, "_chain", lambda mode, _: ["torch"] if mode else [])
+    monkeypatch.setattr(plain, "_compiled", plain.replayed)
+    return lambda function: purerl.jit(function, compile=True)

@@ -14,19 +14,9 @@ from tests.helpers import assert_trees_close
 
 
 @pytest.fixture(params=["tape", pytest.param("native", marks=pytest.mark.slow)])
-def jit(request, monkeypatch):
-    """The tape runs the very schedule that the compilers are given."""
+def jit(request):
     if request.param == "tape":
-        monkeypatch.setattr(program, "_first_that_works", lambda *_: (program.Outcome("torch"), []))
-    return lambda function: purerl.jit(function, compile=True)
-
-
-@pytest.fixture
-def taped(monkeypatch):
-    def first_that_works(chain, *_):
-        return program.Outcome("torch" if chain else "eager"), []
-
-    monkeypatch.setattr(program, "_first_that_works", first_that_works)
+        request.getfixturevalue("taped")
     return lambda function: purerl.jit(function, compile=True)
 
 
@@ -349,3 +339,12 @@ def test_scan_refuses_a_carry_that_changes_form_and_uneven_inputs():
         purerl.scan(lambda c, x: (c + x, ()), 0.0, VALUES)
     with pytest.raises(ValueError, match="one length"):
         purerl.scan(lambda c, _: (c, ()), (), (torch.ones(2), torch.ones(3)))
+
+
+def test_scan_in_reverse_leaves_each_output_in_its_place(jit):
+    def totals(values):
+        return purerl.scan(lambda total, x: (total + x, total), values[0] * 0, values, reverse=True)
+
+    for function in (totals, jit(totals)):
+        last, after = function(torch.tensor([1.0, 2, 4]))
+        assert (last, after.tolist()) == (7, [6, 4, 0])

@@ -8,7 +8,6 @@ import torch
 
 import purerl
 from purerl.cli import main
-from purerl.compiler import program
 from purerl.core.noise import repeated, sample_noise, seeded_rng
 from purerl.core.trees import named_leaves, tree_index, tree_leaves, tree_map
 from purerl.runs.folder import RunFolder
@@ -48,11 +47,6 @@ def small(name, memory=0, env="Pendulum-v1", **settings):
 def noises(trainer, count, seed=0):
     rng = np.random.default_rng(seed)
     return [trainer.noise(rng) for _ in range(count)]
-
-
-@pytest.fixture
-def taped(monkeypatch):
-    monkeypatch.setattr(program, "_first_that_works", lambda *_: (program.Outcome("torch"), []))
 
 
 @EACH
