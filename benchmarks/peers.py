@@ -11,17 +11,52 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from itertools import product
 
+import rltools_side
 from workloads import SWEEP_RATES, SWEEP_SEEDS, SWEEP_STEPS
 
-MODULES = {"sb3": "stable_baselines3", "sb3-contrib": "sb3_contrib", "sbx": "sbx"}
+MODULES = {"sb3-contrib": "sb3_contrib", "sbx": "sbx"}
 PPO_A = {"n_steps": 128, "n_epochs": 4, "batch_size": 256}
+
+
+def pooled(task, copies):
+    """EnvPool's copies of a task, as Stable-Baselines3 takes them."""
+    import envpool
+    import numpy as np
+    from stable_baselines3.common.vec_env import VecEnv
+
+    pool = envpool.make_gymnasium(task, num_envs=copies)
+
+    class Pooled(VecEnv):
+        def reset(self):
+            return pool.reset()[0]
+
+        def step_async(self, actions):
+            pool.send(actions)
+
+        def step_wait(self):
+            observations, rewards, terminated, truncated, _ = pool.recv()
+            infos, ended = [{} for _ in range(copies)], np.flatnonzero(terminated | truncated)
+            for copy in ended:
+                infos[copy]["terminal_observation"] = observations[copy].copy()
+                infos[copy]["TimeLimit.truncated"] = not terminated[copy]
+            if len(ended):
+                first, info = pool.reset(ended)
+                observations[info["env_id"]] = first
+            return observations, rewards, terminated | truncated, infos
+
+        def get_attr(self, *_):
+            return [None] * copies
+
+        close = set_attr = env_method = env_is_wrapped = get_attr
+
+    return Pooled(copies, pool.observation_space, pool.action_space)
 
 
 def build(peer, workload, **settings):
     """The model, and how many steps warm it up and how many are timed."""
     from stable_baselines3.common.env_util import make_vec_env
 
-    library = import_module(MODULES[peer])
+    library = import_module(MODULES.get(peer, "stable_baselines3"))
     match workload:
         case "A":
             env = make_vec_env("CartPole-v1", 8)
@@ -30,9 +65,10 @@ def build(peer, workload, **settings):
             return library.A2C("MlpPolicy", make_vec_env("CartPole-v1", 8)), 2_000, 30_000
         case "C":
             return library.PPO("MlpPolicy", "Hopper-v5"), 2_048, 6_144
-        case "D":
+        case "D" | "D-walker":
             steps = 1_600 if peer == "sbx" else 400  # About as long a time for both.
-            return library.SAC("MlpPolicy", "Hopper-v5", learning_starts=300), 400, steps
+            task = "Hopper-v5" if workload == "D" else "Walker2d-v5"
+            return library.SAC("MlpPolicy", task, learning_starts=300), 400, steps
         case "H-memory":
             shapes = {"lstm_hidden_size": 64, "net_arch": [64, 64]}
             env = make_vec_env("CartPole-v1", 8)
@@ -42,6 +78,9 @@ def build(peer, workload, **settings):
             from tasks import Pixels
 
             return library.PPO("CnnPolicy", make_vec_env(Pixels, 8), **PPO_A), 1_024, 3_072
+        case "L":
+            env = (pooled if peer == "sb3-envpool" else make_vec_env)("Hopper-v5", 8)
+            return library.PPO("MlpPolicy", env, **PPO_A), 2_048, 16_384
     raise ValueError(workload)
 
 
@@ -131,6 +170,8 @@ def half_cheetah_score(seed):
 
 
 def main(peer, workload, argument="1"):
+    if peer == "rltools":
+        return rltools_side.steady_speed(workload)
     if peer == "rejax":
         return (
             rejax_speed(1, 1_024)

@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 from omegaconf import OmegaConf
 
 import purerl
@@ -25,7 +26,12 @@ PEERS = [
     "rejax",
     "gymnax==0.0.9",
     "gymnasium[mujoco]",
+    "rltools",
+    "setuptools",
+    "envpool",
 ]
+SLOWING = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+"""Some machines set these, and they hold OpenBLAS to an older processor's kernels."""
 
 
 class Timing(NamedTuple):
@@ -37,13 +43,24 @@ class Timing(NamedTuple):
 
 def timed(command, **environment):
     """The seconds that a command takes, and what it prints."""
+    environment |= {k: v for k, v in os.environ.items() if k not in (*SLOWING, *environment)}
     began = time.perf_counter()
-    result = subprocess.run(
-        command, cwd=HERE, env=os.environ | environment, capture_output=True, text=True
-    )
+    result = subprocess.run(command, cwd=HERE, env=environment, capture_output=True, text=True)
     if result.returncode:
         sys.exit(result.stderr)
     return time.perf_counter() - began, result.stdout
+
+
+@contextmanager
+def on_cores(count):
+    """Commands that start in here have only so many cores."""
+    process = psutil.Process()
+    before = process.cpu_affinity()
+    process.cpu_affinity(before[:count])
+    try:
+        yield
+    finally:
+        process.cpu_affinity(before)
 
 
 def time_training(overrides, **environment):
@@ -93,3 +110,11 @@ def peers_python(folder):
         for packages in ([f"torch=={version('torch').partition('+')[0]}"], PEERS):
             subprocess.run([python, "-m", "pip", "install", *packages], check=True)
     return python
+
+
+def install_openblas(folder):
+    """Beside the peers, for RLtools, which links `-lblas`."""
+    if not (blas := folder.absolute() / "blas").exists():
+        create = ["micromamba", "create", "-y", "-c", "conda-forge", "-p", blas, "libopenblas"]
+        subprocess.run(create, check=True)
+        (blas / "lib" / "libblas.so").symlink_to("libopenblas.so.0")

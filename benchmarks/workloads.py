@@ -5,7 +5,8 @@ SWEEP_SEEDS = (0, 1, 2, 3)
 SWEEP_STEPS = 100_000
 
 GYMNASIUM = "env.backend=gymnasium"
-HOPPER = "env.id=Hopper-v5 env.num_envs=1"
+SAC = "env.num_envs=1 algo=sac algo.warmup_steps=300 log.every=400 total_steps=2000"
+PENDULUM = "env.id=Pendulum-v1 env.backend=tensor"
 SWEEP = (
     f"-m algo.lr={','.join(map(str, SWEEP_RATES))} seed={','.join(map(str, SWEEP_SEEDS))} "
     f"total_steps={SWEEP_STEPS}"
@@ -16,14 +17,12 @@ WORKLOADS = {
     "A": (f"{GYMNASIUM} total_steps=2e5", ["sbx", "sb3"]),
     "B": (f"{GYMNASIUM} algo=a2c total_steps=2e5", ["sb3"]),
     "C": (
-        f"{HOPPER} algo.lr=3e-4 algo.rollout_steps=2048 algo.epochs=10 algo.minibatch_size=64 "
-        "total_steps=20480",
-        ["sbx", "sb3"],
+        "env.id=Hopper-v5 env.num_envs=1 algo.lr=3e-4 algo.rollout_steps=2048 algo.epochs=10 "
+        "algo.minibatch_size=64 total_steps=20480",
+        ["rltools", "sbx", "sb3"],
     ),
-    "D": (
-        f"{HOPPER} algo=sac algo.warmup_steps=300 log.every=400 total_steps=2000",
-        ["sbx", "sb3"],
-    ),
+    "D": (f"env.id=Hopper-v5 {SAC}", ["rltools", "sbx", "sb3"]),
+    "D-walker": (f"env.id=Walker2d-v5 {SAC}", ["rltools", "sbx", "sb3"]),
     "E": ("env.backend=tensor total_steps=5e5", ["rejax"]),
     "F": ("-m env.backend=tensor seed=range(16) total_steps=1e5", ["rejax"]),
     "G-tensor": (f"{SWEEP} env.backend=tensor", ["sb3"]),
@@ -38,4 +37,11 @@ WORKLOADS = {
         ["sb3"],
     ),
     "I": (f"{GYMNASIUM} total_steps=1024", ["sb3", "rejax"]),
+    "J": (f"{PENDULUM} total_steps=512000", ["rltools"]),
+    "K": (
+        f"{PENDULUM} env.num_envs=1 algo=sac net.hidden=[64,64] algo.batch_size=100 "
+        "algo.warmup_steps=100 total_steps=20000",
+        ["rltools"],
+    ),
+    "L": ("env.id=Hopper-v5 total_steps=40960", ["rltools", "sb3-envpool", "sb3"]),
 }
