@@ -58,12 +58,18 @@ class Env(Settings):
     kwargs: Arguments = Field(default_factory=dict)
     wrappers: tuple[Wrapper, ...] = ()
     num_envs: Size = 8
-    workers: Count = 0
-    """Processes that step the copies; 0 steps them in the training process."""
+    workers: Count | None = None
+    """Processes that step the copies; 0 steps them in the training process. `None` gives the same
+    bits as 0, and shares the copies out among the cores where that is safe and pays."""
     backend: Literal["auto", "gymnasium", "tensor"] = "auto"
     use_masks: bool = True
     tuples: tuple[str, ...] = ()
     """The lists among the arguments that stand for tuples, such as `wrappers.0.kwargs.shape`."""
+
+    @property
+    def has_python_objects(self) -> bool:
+        """Among the arguments; in a run folder's settings, their names."""
+        return "<python " in repr(_plain(self.arguments()))
 
     def arguments(self) -> dict[str, dict[str, Any]]:
         """The environment's and then each wrapper's, by their path, with their tuples."""

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -24,9 +26,12 @@ from purerl.envs.teams import find_teams
 from purerl.envs.tensor import AsGymnasium, TensorEnv
 from purerl.envs.vector import Vector
 from purerl.envs.workers import Workers
+from purerl.system.processes import has_fork
 
 LONGEST_EPISODE = 100_000
 """Where evaluation cuts an episode, if neither the user nor the environment says otherwise."""
+SIMULATORS = ("gymnasium.envs.mujoco.", "gymnasium.envs.box2d.")
+"""Their steps are worth another core, and their copies share no state and start no threads."""
 
 
 class Task:
@@ -78,6 +83,14 @@ class Task:
             ("gymnasium.", "pettingzoo.classic.", "purerl.")
         )
         """Whether making more copies than training uses is known to be harmless."""
+        self._may_fork = (
+            config.workers is None
+            and self._is_stock
+            and module.startswith(SIMULATORS)
+            and env.render_mode is None
+            and not config.has_python_objects
+        )
+        """Whether nobody could tell which process steps a copy."""
 
     def require_reproducible_observations(self) -> None:
         if name := self._wrapper_with_history:
@@ -108,6 +121,7 @@ class Task:
         rival: Rival | None = None,
         *,
         run_seed: int = 0,
+        cores: int = 1,
         **extra: Any,
     ) -> Source:
         """As many copies as the timestep has room for. `extra` is more arguments for each.
@@ -126,7 +140,12 @@ class Task:
 
         arrays = own.spec, timestep, outcomes
         if config.workers and len(copies) > 1:
-            return Workers(build, arrays, run_seed, config.workers)
+            return Workers(build, arrays, run_seed, config.workers, forks=False)
+        # The fewest processes that make the largest share as small as it can be.
+        shares = math.ceil(len(copies) / math.ceil(len(copies) / cores))
+        if shares > 1 and self._may_fork and not extra and sys.platform == "linux" and has_fork():
+            with contextlib.suppress(OSError):  # No more processes, or no semaphores.
+                return Workers(build, arrays, run_seed, shares, forks=True)
         envs = [build(copy) for copy in ([0] if self.kind == "vector" else copies)]
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise PurerlError(

@@ -56,7 +56,10 @@ def flat_settings(config: Mapping[Any, Any]) -> dict[str, Any]:
                 is_group = isinstance(value, Mapping) and (value or key.count(".") < 2)
                 yield from pairs(value, f"{key}.") if is_group else [(key, value)]
 
-    return dict(pairs(config, ""))
+    flat = dict(pairs(config, ""))
+    if flat.get("env.workers", 0) is None:  # The default gives the same bits.
+        flat["env.workers"] = 0
+    return flat
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -25,6 +26,7 @@ import psutil
 from purerl.core.paths import pinned, working_folder
 from purerl.system.sending import pack, unpack
 
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 # Not multiprocessing's `spawn`, which runs the user's script again and leaves a helper process.
 FRESH_START = """# purerl
 import signal, sys
@@ -162,7 +164,11 @@ def can_fork() -> bool:
 
 def available_cores() -> int:
     process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # A container may see more cores than it has time on.
+        quota, period = map(int, CPU_QUOTA.read_text().split())
+        cores = min(cores, max(1, quota // period))
+    return cores
 
 
 def _fork(pipe: Connection, parent: int, linger: float, work: Any, args: Any) -> BaseProcess:
@@ -172,11 +178,21 @@ def _fork(pipe: Connection, parent: int, linger: float, work: Any, args: Any) ->
         work(pipe, *args)
 
     process = multiprocessing.get_context("fork").Process(target=run)
+    errors: list[OSError] = []
+
+    def fork() -> None:
+        try:
+            process.start()
+        except OSError as error:
+            errors.append(error)
+
     # A thread that has used OpenMP would leave its child waiting for a pool that was not copied.
-    starter = threading.Thread(target=process.start)
+    starter = threading.Thread(target=fork)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         starter.start()
         starter.join()
+    if errors:
+        raise errors[0]
     return process
 
 

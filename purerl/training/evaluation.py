@@ -99,6 +99,7 @@ def play_episodes(
     seed: int,
     max_steps: int | None,
     run_seed: int = 0,
+    cores: int = 1,
     deterministic: bool = True,
     opponent: Policy | None = None,
     watch: Watcher | None = None,
@@ -126,6 +127,7 @@ def play_episodes(
         deterministic,
         generator,
         run_seed=run_seed,
+        cores=cores,
         **env_arguments,
     ) as (source, player):
         for played in range(0, episodes, copies):

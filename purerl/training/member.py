@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from purerl.algos.base import OnPolicy
 from purerl.compiler.loops import map_outside_stores
 from purerl.core.errors import PurerlError
 from purerl.core.noise import seeded_rng
@@ -29,8 +30,11 @@ PURPOSES = ("resets", "actions", "updates", "opponents")
 
 
 class Member:
-    def __init__(self, plan: Plan, index: int, learners: dict[str, Learner]) -> None:
-        self.plan, self.index, self.learners = plan, index, learners
+    def __init__(
+        self, plan: Plan, index: int, learners: dict[str, Learner], cores: int = 1
+    ) -> None:
+        """`cores` is how many its environments may use."""
+        self.plan, self.index, self.learners, self.cores = plan, index, learners, cores
         self.experiment = experiment = plan.experiment
         self.rngs = {purpose: seeded_rng(experiment.seed, purpose) for purpose in PURPOSES}
         self.env_steps = 0
@@ -93,6 +97,7 @@ class Member:
             settings.episodes,
             seed=self.experiment.seed,
             run_seed=self.experiment.seed,
+            cores=self.cores,
             max_steps=settings.max_steps,
             deterministic=settings.deterministic,
         )
@@ -280,6 +285,8 @@ class Member:
                 learner.outcomes.members[self.index],
                 rival,
                 run_seed=self.experiment.seed,
+                # A fork would keep its own copy of the replay that is overwritten after it.
+                cores=self.cores if isinstance(self.experiment.algo, OnPolicy) else 1,
             )
 
     def _restart_episodes(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 
@@ -14,6 +15,7 @@ from purerl.envs.source import require_legal_actions
 from purerl.runs.folder import RunFolder
 from purerl.system.crowding import yielding_when_crowded
 from purerl.system.isolation import let_others_run
+from purerl.system.processes import available_cores
 from purerl.system.progress import Listener
 from purerl.system.stopping import StopRequest
 from purerl.trainer.iteration import Iteration
@@ -190,7 +192,9 @@ class Population:
             team: Learner(team, members, Iteration(*plan.trainer_arguments(team)), numbers)
             for team in plan.agents
         }
-        self.live = {index: Member(own, index, self.learners) for index, own in self.plans.items()}
+        in_sweep = self.owns_process or self.size > 1  # Its other trials have the other cores.
+        cores = 1 if in_sweep else min(available_cores(), experiment.threads or sys.maxsize)
+        self.live = {k: Member(own, k, self.learners, cores) for k, own in self.plans.items()}
         for note in plan.notes():
             self.listener.note(note)
 
