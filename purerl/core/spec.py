@@ -143,5 +143,5 @@ def _rows(part: Leaf, array: Array) -> list[Any]:
     if part.is_discrete:
         return array.tolist()  # type: ignore[no-any-return]
     copy = array.astype(part.space.dtype)
-    # Iterating would turn the rows of a shapeless Box into scalars, which it does not contain.
-    return list(copy) if part.shape else [copy[row, ...] for row in range(len(copy))]
+    # Iterating is slower, and turns a shapeless Box's rows into scalars, which it does not contain.
+    return [copy[row, ...] for row in range(len(copy))]

@@ -14,6 +14,7 @@ from purerl.envs.saving import has_state_dict, load_layers, save_layers
 from purerl.envs.source import Arrays, copy_seeds, read_mask
 
 LONGEST_REPLAY = 100_000
+TRIM_EVERY = 128
 
 
 class Copies(LocalSource):
@@ -28,13 +29,14 @@ class Copies(LocalSource):
         super().__init__(envs, adapters, arrays, copy_seeds(seed, first + 1)[first], stock)
         self._first, self._played = first, self._adapters or self.envs
         self._masked = self.spec.masked
+        self._rewards = memoryview(self.outcomes.reward)  # It takes a number faster than NumPy.
         inner = self.envs[0].unwrapped
         self._has_state = has_state_dict(inner)
         self._replayable = type(inner).__module__.startswith("gymnasium.")
         self._origins: list[Any] = [None] * len(envs)
         self._first_ticks = [0] * len(envs)
         self._log: list[list[Any]] = []
-        self._log_from = 0
+        self._log_from, self._trim_at = 0, TRIM_EVERY
 
     def reset(self, seed: int) -> None:
         seeds = copy_seeds(seed, self._first + len(self.envs))[self._first :]
@@ -43,18 +45,20 @@ class Copies(LocalSource):
             self._begin(slot, own)
 
     def step(self, t: int) -> None:
-        timestep, outcomes, masked = self.timestep, self.outcomes, self._masked
+        timestep, outcomes = self.timestep, self.outcomes
+        rewards, masked = self._rewards, self._masked
         write, write_next = self.write_observation, self.write_next_observation
         actions = self.spec.split_actions(timestep.action)
         if self._replayable:
-            self._remember(actions)
+            self._log.append(actions)
         timestep.start.fill(False)
-        self._activate()
+        if self._generators:
+            self._activate()
         for slot, env in enumerate(self._played):
             observation, reward, terminated, truncated, info = env.step(actions[slot])
             index = t, slot
             write_next(index, observation)
-            outcomes.reward[index] = reward
+            rewards[index] = reward
             if masked:
                 mask = read_mask(self.spec, self.envs[slot], observation, info)
                 timestep.mask[slot] = outcomes.next_mask[index] = mask
@@ -64,6 +68,8 @@ class Copies(LocalSource):
                 self._begin(slot, None)
             else:
                 write(slot, observation)
+        if len(self._log) > self._trim_at:
+            self._trim_log()
         if self.task_reward is not None:
             self.task_reward[t] = [each.task_reward for each in self._adapters]
 
@@ -98,12 +104,11 @@ class Copies(LocalSource):
         if self.spec.masked:
             self.timestep.mask[slot] = read_mask(self.spec, env, observation, info)
 
-    def _remember(self, actions: list[Any]) -> None:
-        self._log.append(actions)
-        if not len(self._log) % 1024:
-            unneeded = max(min(self._first_ticks) - self._log_from, len(self._log) - LONGEST_REPLAY)
-            del self._log[: max(0, unneeded)]
-            self._log_from += max(0, unneeded)
+    def _trim_log(self) -> None:
+        unneeded = max(0, min(self._first_ticks) - self._log_from, len(self._log) - LONGEST_REPLAY)
+        del self._log[:unneeded]
+        self._log_from += unneeded
+        self._trim_at = len(self._log) + TRIM_EVERY
 
     def _state_of(self, slot: int) -> Any:
         env = self.envs[slot]

@@ -1,6 +1,8 @@
 """What the sources have in common whose environments run in this process."""
 
+import functools
 import numbers
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +12,8 @@ from purerl.core.generators import GlobalGenerators
 from purerl.core.spaces import Array
 from purerl.core.spec import Spec
 from purerl.envs.source import Arrays, Source
+
+NUMBERS = float, numbers.Real, np.bool_  # The first only spares most values the slow second.
 
 
 class LocalSource(Source):
@@ -48,8 +52,7 @@ class LocalSource(Source):
             self._generators.load_state_dict(state)
 
     def note_ending(self, info: Mapping[str, Any]) -> None:
-        kinds = numbers.Real | np.bool_
-        if found := {str(key): float(v) for key, v in info.items() if isinstance(v, kinds)}:
+        if found := {str(key): float(v) for key, v in info.items() if isinstance(v, NUMBERS)}:
             self.final_infos.append(found)
 
     def _activate(self, seed: int | None = None) -> None:
@@ -63,7 +66,7 @@ class LocalSource(Source):
 def writer(spec: Spec, arrays: tuple[Array, ...]) -> Callable[[Any, Any], None]:
     """A function that copies an observation into `arrays` at an index."""
     if not spec.fields[0].path:
-        return arrays[0].__setitem__
+        return functools.partial(operator.setitem, arrays[0])
 
     def write(index: Any, observation: Any) -> None:
         for field, array in zip(spec.fields, arrays, strict=True):
