@@ -30,7 +30,7 @@ from purerl.system.processes import has_fork
 
 LONGEST_EPISODE = 100_000
 """Where evaluation cuts an episode, if neither the user nor the environment says otherwise."""
-SIMULATORS = ("gymnasium.envs.mujoco.", "gymnasium.envs.box2d.")
+SIMULATORS = "gymnasium.envs.mujoco."
 """Their steps are worth another core, and their copies share no state and start no threads."""
 
 

@@ -20,7 +20,8 @@ from purerl.system.processes import Child, SharedMemory, start
 
 CLOSING_SECONDS = 5
 STEP, LAST_STEP, MESSAGE = range(3)
-"""What a doorbell means. After a rollout's `LAST_STEP` a worker leaves its core to the learner."""
+"""What a doorbell means. After a rollout's `LAST_STEP` a worker sends its final infos, and leaves
+its core to the learner."""
 
 
 class WorkerError(RuntimeError):
@@ -230,10 +231,10 @@ def _serve(pipe: Connection, memory: SharedMemory, job: Job, bells: Bells | None
                 if (meaning := bells.meaning[0]) == MESSAGE:
                     break
                 call("step", (0,))
-                if copies.final_infos:
+                if reports := meaning == LAST_STEP and copies.final_infos:
                     bells.meaning[0] = MESSAGE
                 bells.answer.ring()
-                if copies.final_infos:
+                if reports:
                     answer(None)
             if (request := pipe.recv()) is None:
                 return

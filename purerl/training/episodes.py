@@ -45,10 +45,10 @@ class Episodes:
         self.open += running[:, -1]
         if len(slots):
             self.recent_return = sum(self.recent) / len(self.recent)
-        for info in final_infos:
-            for name, value in info.items():
-                if math.isfinite(value):
-                    self._count(f"info/{name}", value)
+        # Sorted, so that the sums do not depend on which worker reported first.
+        finite = (pair for info in final_infos for pair in info.items() if math.isfinite(pair[1]))
+        for name, value in sorted(finite):
+            self._count(f"info/{name}", value)
         final_infos.clear()
 
     def take_metrics(self) -> dict[str, float]:
