@@ -61,51 +61,35 @@ class Workers(Source):
         self, make: Callable[[int], Any], arrays: Arrays, seed: int, shares: int, forks: bool
     ) -> None:
         super().__init__(*arrays)
-        spec, timestep, outcomes = arrays
-        slots = len(timestep.start)
-        memory, (shared_timestep, shared_row, shared_score) = _share(spec, slots)
+        slots = len(self.timestep.start)
+        memory, shared = _share(self.spec, slots)
         self._shares = [
             slice(int(copies[0]), int(copies[-1]) + 1)
             for copies in np.array_split(np.arange(slots), min(shares, slots))
         ]
-        jobs = [Job(make, seed, spec, slots, own) for own in self._shares]
+        jobs = [Job(make, seed, self.spec, slots, own) for own in self._shares]
+        own_job = jobs.pop(0) if forks else None
         self._local: Copies | None = None
         self._children: list[Child] = []
         self._bells: list[Bells] = []
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
-            for job in jobs[forks:]:
-                bells = Bells(Doorbell(), Doorbell(), SharedMemory(1).buffer) if forks else None
-                linger = 0 if forks else CLOSING_SECONDS
-                self._children.append(
-                    start(_work, memory, job, bells, fresh=not forks, linger=linger)
-                )
-                self._bells += [bells] if bells else []
-            self._local = jobs[0].open(timestep, outcomes) if forks else None
+            for job in jobs:
+                self._start(memory, job, forks)
+            self._local = own_job.open(self.timestep, self.outcomes) if own_job else None
             if any(list(map(self._answer, self._children))):  # A wrapper may change the reward.
-                self.task_reward = np.zeros_like(outcomes.reward)
+                self.task_reward = np.zeros_like(self.outcomes.reward)
             on_error.pop_all()
-        theirs = slice(jobs[forks].own.start, slots)
         if self._local:
             self._local.final_infos = self.final_infos
             if self.task_reward is not None:
                 self._local.task_reward = self.task_reward[:, self._shares[0]]
-        own, own_rows = _part(theirs, timestep, outcomes)
-        shared, row = _part(theirs, shared_timestep, shared_row)
-        self._actions = _pairs(own.action, shared.action)
-        self._sights = _pairs(
-            *((each.observation, each.mask, each.start) for each in (own, shared))
-        )
-        self._rows = [
-            (a, b[0]) for a, b in _pairs(*(r._replace(valid=None) for r in (own_rows, row)))
-        ]
-        if self.task_reward is not None:
-            self._rows.append((self.task_reward[:, theirs], shared_score[theirs]))
-        self._last = len(outcomes.reward) - 1 or None  # Evaluation has one row, and no learner.
+        self._last = len(self.outcomes.reward) - 1
+        self._pair_arrays(slice(jobs[0].own.start, slots), *shared)
 
     def reset(self, seed: int) -> None:
         self._ask("reset", [seed] * len(self._shares))
-        for own, shared in self._sights:
+        for own, shared in self._observed:
             own[...] = shared
 
     def step(self, t: int) -> None:
@@ -121,7 +105,7 @@ class Workers(Source):
                     self._answer(child)
         else:
             self._ask("step", [0] * len(self._shares))
-        for own, shared in self._sights:
+        for own, shared in self._observed:
             own[...] = shared
         for own, shared in self._rows:
             own[t] = shared
@@ -133,7 +117,7 @@ class Workers(Source):
     def restore(self, state: list[Any]) -> bool:
         if isinstance(state[0], list):  # Version 0.3 kept a list for each worker.
             state = [copy for share in state for copy in share]
-        for own, shared in self._sights:
+        for own, shared in self._observed:
             shared[...] = own
         return all(self._ask("restore", [state[own] for own in self._shares]))
 
@@ -156,6 +140,24 @@ class Workers(Source):
             child.stop(CLOSING_SECONDS)
         if local:
             local.close()
+
+    def _start(self, memory: SharedMemory, job: Job, forks: bool) -> None:
+        if forks:
+            self._bells.append(Bells(Doorbell(), Doorbell(), SharedMemory(1).buffer))
+            child = start(_work, memory, job, self._bells[-1])
+        else:
+            child = start(_work, memory, job, None, fresh=True, linger=CLOSING_SECONDS)
+        self._children.append(child)
+
+    def _pair_arrays(self, theirs: slice, timestep: TimeStep, row: Outcomes, score: Any) -> None:
+        """For the workers' slots, each array that a step copies, with its twin in shared memory."""
+        own, own_rows = _part(theirs, self.timestep, self.outcomes._replace(valid=None))
+        shared, shared_row = _part(theirs, timestep, row._replace(valid=None))
+        self._actions = _pairs(own.action, shared.action)
+        self._observed = _pairs(*((x.observation, x.mask, x.start) for x in (own, shared)))
+        self._rows = [(rows, twin[0]) for rows, twin in _pairs(own_rows, shared_row)]
+        if self.task_reward is not None:
+            self._rows.append((self.task_reward[:, theirs], score[theirs]))
 
     def _ask(self, method: str, arguments: list[Any] | None) -> list[Any]:
         """Call a method of each share's `Copies`."""

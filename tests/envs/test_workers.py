@@ -75,18 +75,30 @@ def test_only_a_lone_run_on_gymnasiums_own_simulators_forks(tmp_path, settings, 
     assert forks_of(tmp_path, **{"env": HOPPER} | settings) == forks
 
 
-@pytest.mark.parametrize("wrappers", [[], ["NormalizeReward"]])
-def test_a_run_has_the_same_bits_and_logs_on_any_cores_also_across_resumes(train, cores, wrappers):
-    env = HOPPER | {"wrappers": wrappers}
+@pytest.mark.parametrize(("ticks", "wrappers"), [(1, []), (20, ["NormalizeReward"])])
+def test_a_run_has_the_same_bits_and_logs_on_any_cores_also_across_resumes(
+    train, cores, ticks, wrappers
+):
+    algo, env = SHORT | {"rollout_steps": ticks}, HOPPER | {"wrappers": wrappers}
     settings = {"threads": None, "log": {"every": 100}, "eval": {"episodes": 4, "every": 100}}
-    alone = train(SHORT, env | {"workers": 0}, total_steps=400, **settings)
-    run = train(SHORT, env, total_steps=100, **settings)
+    alone = train(algo, env | {"workers": 0}, total_steps=400, **settings)
+    run = train(algo, env, total_steps=100, **settings)
     for count, steps in ((1, 200), (2, 300), (5, 400)):
         cores(count)
         run = purerl.resume(run.dir, total_steps=steps)
     assert_same_bits(run.dir, alone.dir)
     assert logged(run) == logged(alone)
     assert {"info/x_position", "eval/return"} <= logged(run)[-1].keys()
+
+
+def test_a_sweep_takes_the_default_for_the_same_trial_as_no_workers(tmp_path):
+    settings = {"total_steps": 20, "compile": False, "eval": {"episodes": 0}, "algo": SHORT}
+    runs = [
+        purerl.train_many([settings | {"env": HOPPER | own}], run_dir=tmp_path / "sweep")[0]
+        for own in ({"workers": 0}, {})
+    ]
+    assert runs[0].dir == runs[1].dir
+    assert RunFolder(runs[1].dir).read_config()["env"]["workers"] == 0
 
 
 def test_a_run_that_cannot_fork_stays_in_one_process(tmp_path, monkeypatch):
