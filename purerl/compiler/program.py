@@ -30,6 +30,9 @@ class Program:
 
     It may put plain data in `notes`. Where no user's code is involved, `description` is plain data
     that determines it, with the package's source. A later process then need not trace it again.
+
+    `members` are alike programs that do the same work in turn. The native runner takes those: it
+    has no overhead for `vmap` to spread, and one member's buffers fit in a core's cache.
     """
 
     def __init__(
@@ -38,7 +41,9 @@ class Program:
         tensors: list[Tensor],
         description: Any = None,
         notes: dict[str, Any] | None = None,
+        members: Sequence["Program"] = (),
     ) -> None:
+        self.members = members
         self.procedure, self.tensors, self.description = procedure, tensors, description
         self.notes = {} if notes is None else notes
         self.results: Sequence[Tensor] = ()
@@ -96,8 +101,7 @@ def compile_programs(
         names: list[Compiler] = [*chain, "eager"]
         for name in names:
             try:
-                own = threads if name == "native" else 1
-                bound = [_Bound(x, x.trace(own, begin if chain else None)) for x in wanted]
+                bound = [_Bound(each, name, threads, begin if chain else None) for each in wanted]
             except Exception as error:
                 reason = f"the code cannot be traced ({first_line(error)})"
                 return Outcome("eager", reason if chain else None)
@@ -118,7 +122,7 @@ def _install(bound: list["_Bound"], name: str, on_miss: Call) -> None:
     if name != "eager":
         kernels = iter(backend.compile_kernels(jobs, on_miss))
     for each in bound:
-        each.install([next(kernels) for _ in each.jobs], backend)
+        each.install(kernels, backend)
 
 
 def _chain(mode: Mode, on_cpu: bool) -> list[Compiler]:
@@ -142,25 +146,34 @@ def _set(variable: Any, value: Any) -> Iterator[None]:
 
 
 class _Bound:
-    """A schedule with its tensors."""
+    """A program's schedule, with each member's tensors. They take turns, and so share buffers."""
 
-    def __init__(self, program: Program, schedule: Schedule) -> None:
-        self.program, self.schedule = program, schedule
+    def __init__(self, program: Program, name: str, threads: int, on_miss: Call | None) -> None:
+        members = (name == "native" and program.members) or [program]
+        self.program = program
+        self.schedule = schedule = members[0].trace(threads if name == "native" else 1, on_miss)
         buffers = [
             torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
             for shape, strides, dtype, device in schedule.buffers
         ]
-        self.tensors = [*program.tensors, *schedule.constants, *buffers]
+        self.tensors = [[*each.tensors, *schedule.constants, *buffers] for each in members]
         self.jobs = [
-            (kernel, [self.tensors[number] for number in kernel.tensors])
+            (kernel, [own[number] for number in kernel.tensors])
+            for own in self.tensors
             for kernel in schedule.kernels
         ]
 
-    def install(self, kernels: list[Call], backend: ModuleType) -> None:
-        def block(length: int, count: int | None, concurrent: bool, steps: list[Any]) -> Any:
-            calls = [kernels[step] if isinstance(step, int) else block(*step) for step in steps]
-            times = length if count is None else self.tensors[count]
-            return backend.concurrent(calls) if concurrent else backend.repeated(calls, times)
+    def install(self, calls: Iterator[Call], backend: ModuleType) -> None:
+        """calls: one for each job."""
 
-        self.program.run = block(1, None, False, self.schedule.steps)
-        self.program.results = [self.tensors[number] for number in self.schedule.results]
+        def block(length: int, count: int | None, concurrent: bool, steps: list[Any]) -> Any:
+            inner = [kernels[step] if isinstance(step, int) else block(*step) for step in steps]
+            times = length if count is None else own[count]
+            return backend.concurrent(inner) if concurrent else backend.repeated(inner, times)
+
+        turns = []
+        for own in self.tensors:
+            kernels = [next(calls) for _ in self.schedule.kernels]
+            self.program.results = [own[number] for number in self.schedule.results]
+            turns.append(block(1, None, False, self.schedule.steps))
+        self.program.run = backend.repeated(turns)

@@ -63,7 +63,7 @@ def form_populations(trials: Sequence[Trial], cores: int) -> list[Lineup]:
     parts = math.ceil(cores / max(1, len(groups)))
     rows = [row for group in groups.values() for row in _split(group, parts, cores)]
     cores_each = max(1, cores // max(1, len(rows) + len(kept)))
-    fresh = [Lineup(row, row[0].plan.threads(len(row), cores_each)) for row in rows if row[0]]
+    fresh = [Lineup(row, row[0].plan.threads(cores_each)) for row in rows if row[0]]
     return [*kept.values(), *fresh]
 
 

@@ -39,7 +39,7 @@ def bench(experiment: Experiment, members: Sequence[int] = (1,)) -> dict[str, Fi
     results = {}
     for name, (function, *arguments) in _kernels(plan).items():
         for count in members:
-            torch.set_num_threads(plan.threads(count, available_cores()))
+            torch.set_num_threads(plan.threads(available_cores()))
             stacked = tree_map(lambda x, count=count: x.expand(count, *x.shape), arguments)
             call = (vmap(function), stacked) if count > 1 else (function, arguments)
             label = name if count == members[0] else f"{name} x{count}"

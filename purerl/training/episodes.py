@@ -33,9 +33,8 @@ class Episodes:
         own = wrapped if task_reward is None else task_reward * data.valid
         running = np.array([own, data.valid, wrapped], np.float64).cumsum(1)
         ticks, slots = ((data.terminated | data.truncated) & data.valid).nonzero()
-        for slot, (reward, steps, paid) in zip(
-            slots.tolist(), running[:, ticks, slots].T.tolist(), strict=True
-        ):
+        ended = running[:, ticks, slots].T.tolist() if len(slots) else ()
+        for slot, (reward, steps, paid) in zip(slots.tolist(), ended, strict=True):
             self.recent.append(float(self.open[0, slot]) + reward)
             self._count("episode/return", self.recent[-1])
             self._count("episode/length", float(self.open[1, slot]) + steps)
@@ -86,7 +85,7 @@ def require_finite(spec: Spec, rollout: Batch, env_steps: int) -> None:
     """`env_steps` is the count before this rollout."""
     data: Any = rollout
     arrays = (data.reward, *data.next_observation, *data.observation)
-    if all(array.dtype.kind != "f" or np.isfinite(array).all() for array in arrays):
+    if all(x.dtype.kind != "f" or np.count_nonzero(np.isfinite(x)) == x.size for x in arrays):
         return
     names = ["reward", *(field.name("observation") for field in 2 * spec.fields)]
     faults = [

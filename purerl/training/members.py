@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from purerl.compiler.loops import Store, assign
+from purerl.compiler.plain import repeated
 from purerl.compiler.program import Program
 from purerl.compiler.transforms import vmap
 from purerl.core.trees import Tree, tree_index, tree_leaves, tree_map, tree_replace
@@ -63,14 +64,14 @@ class Members:
         """A copy of the tree for each member, on the device. A `Store` begins empty."""
 
         def copies(node: Any) -> Any:
-            if isinstance(node, Store):  # NumPy's zeros take no memory until they are written.
-                return tree_map(lambda x: zeros(x).to(self.device), node)
-            return zeros(node).to(self.device).copy_(node)
+            if isinstance(node, Store):
+                return tree_map(zeros, node)
+            return node.new_empty(self.count, *node.shape, device=self.device).copy_(node)
 
         def zeros(like: Tensor) -> Tensor:
-            if not like.numel() or like.dtype == torch.bfloat16:
-                return like.new_zeros(self.count, *like.shape)
-            return torch.from_numpy(np.zeros((self.count, *like.shape), like.cpu().numpy().dtype))
+            """NumPy's take no memory until they are written."""
+            array = np.zeros((self.count, *like.shape), like.cpu().numpy().dtype)
+            return torch.from_numpy(array).to(self.device)
 
         return optree.tree_map(copies, tree, is_leaf=lambda node: isinstance(node, Store))  # type: ignore[arg-type, return-value]
 
@@ -88,15 +89,19 @@ class Members:
         It is `jit(vmap(function))` bound to these very tensors, so a call copies nothing. `shared`
         names the tensors that the function closes over.
         """
-        own = (carry, *inputs) if self.count > 1 else tree_index((carry, *inputs), 0)
-
-        def procedure(*tensors: Tensor) -> None:
-            arguments = tree_replace(own, tensors[: len(tree_leaves(own))])
-            if self.count == 1 or self.vmap:
-                assign(arguments[0], (vmap(function) if self.count > 1 else function)(*arguments))
-                return
-            for one in (tree_index(arguments, index) for index in range(self.count)):
-                assign(one[0], function(*one))
-
         description = self.description and [self.description, name]
-        return Program(procedure, tree_leaves((own, shared)), description, notes)
+        notes = {} if notes is None else notes
+
+        def bound(function: Callable[..., Any], own: Any, members: Any = ()) -> Program:
+            def procedure(*tensors: Tensor) -> None:
+                arguments = tree_replace(own, tensors[: len(tree_leaves(own))])
+                assign(arguments[0], function(*arguments))
+
+            return Program(procedure, tree_leaves((own, shared)), description, notes, members)
+
+        each = [bound(function, tree_index((carry, *inputs), k)) for k in range(self.count)]
+        if self.count == 1:
+            return each[0]
+        if self.vmap:
+            return bound(vmap(function), (carry, *inputs), each)
+        return Program(repeated([one.call_python for one in each]), [])

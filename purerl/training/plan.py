@@ -154,9 +154,9 @@ class Plan:
             )
         return notes
 
-    def threads(self, members: int, cores: int) -> int:
+    def threads(self, cores: int) -> int:
         """Small networks lose by more threads, so those go only to large updates."""
-        wanted = members * self.sizes.update_work // WORK_PER_THREAD
+        wanted = self.sizes.update_work // WORK_PER_THREAD
         return self.experiment.threads or max(1, min(cores, wanted))
 
     def torch_threads(self, members: int, threads: int) -> int:

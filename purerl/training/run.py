@@ -164,9 +164,7 @@ def train_as_before(
 def train_alone(
     plan: Plan, folder: RunFolder, listener: Listener, threads: int | None = None
 ) -> Run:
-    population = Population(
-        [(plan, folder)], listener, threads or plan.threads(1, available_cores())
-    )
+    population = Population([(plan, folder)], listener, threads or plan.threads(available_cores()))
     journal, stop = population.journals[0], StopRequest()
     try:
         population.train(stop)

@@ -22,10 +22,7 @@ Binder = Callable[..., Call]
 
 def load(folder: Path, kernel: Kernel, tensors: list[Tensor]) -> Call:
     """One native step, unless it calls an operation of torch's own, such as a convolution."""
-    names: dict[str, Any] = torch.load(folder / CONSTANTS, weights_only=True)
-    exec(compile((folder / SOURCE).read_bytes(), folder / SOURCE, "exec"), names)
-    runner()  # Before the loops, which call its pool.
-    library = ctypes.CDLL(str(folder / LIBRARY))
+    names, library = _opened(folder)
 
     def call(using: Callable[[Binder], Any], **others: Any) -> Any:
         """`using` makes each of its functions from the one that binds it to arguments."""
@@ -39,6 +36,14 @@ def load(folder: Path, kernel: Kernel, tensors: list[Tensor]) -> Call:
         return repeated(steps)
     at_once = call(lambda bind: lambda *args, **kwargs: bind(*args, **kwargs)())
     return lambda: at_once(list(tensors))
+
+
+@functools.cache
+def _opened(folder: Path) -> tuple[dict[str, Any], ctypes.CDLL]:
+    names: dict[str, Any] = torch.load(folder / CONSTANTS, weights_only=True)
+    exec(compile((folder / SOURCE).read_bytes(), folder / SOURCE, "exec"), names)
+    runner()  # Before the loops, which call its pool.
+    return names, ctypes.CDLL(str(folder / LIBRARY))
 
 
 def _bound_steps(call: Callable[..., Any], tensors: list[Tensor]) -> list[Call]:
