@@ -3,9 +3,10 @@
 import contextlib
 import gc
 import importlib
-import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -20,9 +21,10 @@ from purerl.compiler.native.steps import repeated as repeated
 from purerl.compiler.plain import Call
 from purerl.core.errors import first_line
 from purerl.core.importing import without_collecting
-from purerl.system.processes import start
+from purerl.system.processes import available_cores, start
 
-Layout = list[tuple[Any, ...]]
+Job = tuple[Kernel, list[tuple[Any, ...]]]
+"""With the shape, strides and type of each of its tensors."""
 
 
 def compile_kernels(
@@ -30,7 +32,7 @@ def compile_kernels(
 ) -> list[Call]:
     keys, missing = [], {}
     for kernel, tensors in jobs:
-        layout: Layout = [(tuple(x.shape), x.stride(), x.dtype) for x in tensors]
+        layout = [(tuple(x.shape), x.stride(), x.dtype) for x in tensors]
         keys.append(key_of(kernel.threads, kernel.setup, kernel.lines, layout))
         missing[keys[-1]] = kernel, layout
     entries = {key: Entry(key) for key in missing}
@@ -38,14 +40,13 @@ def compile_kernels(
         require_cpp_compiler()
         on_miss()
         _inductor()
-        # Each gets a process, which also keeps the compiler's state out of this one. The shorter
-        # ones give way to the longer.
-        order = sorted(missing, key=lambda key: -len(missing[key][0].lines))
+        # A C++ file costs a second however short it is, so each core gets one. The processes also
+        # keep the compiler's state out of this one.
+        batches: list[dict[str, Job]] = [{} for _ in range(min(available_cores(), len(missing)))]
+        for key, job in sorted(missing.items(), key=lambda pair: -len(pair[1][0].lines)):
+            min(batches, key=lambda batch: sum(len(k.lines) for k, _ in batch.values()))[key] = job
         with contextlib.ExitStack() as stack:
-            pipes = [
-                stack.enter_context(_apart(2 * rank, _build, key, *missing[key]))
-                for rank, key in enumerate(order)
-            ]
+            pipes = [stack.enter_context(_apart(_build, batch)) for batch in batches if batch]
             try:
                 reasons = [pipe.recv() for pipe in pipes]
             except EOFError:
@@ -58,7 +59,7 @@ def compile_kernels(
 def preparing() -> contextlib.AbstractContextManager[Any]:
     """Builds torch's headers and the runner on another core, while this one traces."""
     require_cpp_compiler()
-    return _apart(0, cpp.runner_library)
+    return _apart(cpp.runner_library)
 
 
 def _inductor() -> ModuleType:
@@ -66,24 +67,29 @@ def _inductor() -> ModuleType:
         return importlib.import_module("purerl.compiler.native.inductor")
 
 
-def _build(key: str, kernel: Kernel, layout: Layout) -> None:
-    with (entry := Entry(key)).lock():
-        if not entry.is_whole:
-            with _inductor().build(kernel, layout) as files:
-                entry.store(files)
+def _build(batch: dict[str, Job]) -> None:
+    with contextlib.ExitStack() as stack:
+        entries = {key: Entry(key) for key in sorted(batch)}
+        for entry in entries.values():
+            stack.enter_context(entry.lock())
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="purerl-")))
+        if wanted := [key for key in batch if not entries[key].is_whole]:
+            loops = [_inductor().write(*batch[key], scratch / key) for key in wanted]
+            cpp.build_library(scratch / loading.LIBRARY, "\n".join(loops))
+        for key in wanted:
+            entries[key].store([scratch / loading.LIBRARY, *(scratch / key).iterdir()])
 
 
 @contextlib.contextmanager
-def _apart(niceness: int, work: Callable[..., Any], *arguments: Any) -> Iterator[Connection]:
-    child = start(_work, niceness, work, *arguments)
+def _apart(work: Callable[..., Any], *arguments: Any) -> Iterator[Connection]:
+    child = start(_work, work, *arguments)
     try:
         yield child.pipe
     finally:
         child.stop()
 
 
-def _work(pipe: Connection, niceness: int, work: Callable[..., Any], *arguments: Any) -> None:
-    os.nice(niceness)
+def _work(pipe: Connection, work: Callable[..., Any], *arguments: Any) -> None:
     torch.set_num_threads(1)
     gc.disable()  # The process is short-lived, and collecting would only slow it.
     try:

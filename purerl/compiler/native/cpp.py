@@ -63,7 +63,7 @@ def _compile(
         options.precompiled_header = shlex.quote(str(header)) if header else None
         builder = cpp_builder.CppBuilder(name, source.name, options, ".")
     # The builder's own run would split a folder's name at its spaces.
-    command = shlex.split(builder.get_command_line())
+    command = [*shlex.split(builder.get_command_line()), "-w"]
     result = subprocess.run(command, cwd=source.parent, capture_output=True, text=True)
     if result.returncode:
         errors = [line for line in result.stderr.splitlines() if "error" in line]

@@ -1,7 +1,8 @@
-"""Building a kernel, with Inductor's settings for small programs."""
+"""Writing a kernel's loops, with Inductor's settings for small programs."""
 
 import contextlib
 import functools
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,8 +19,8 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from purerl.compiler.lowering import Kernel
-from purerl.compiler.native.cpp import FLAGS, build_library
-from purerl.compiler.native.loading import CONSTANTS, LIBRARY, SOURCE
+from purerl.compiler.native.cpp import FLAGS
+from purerl.compiler.native.loading import CONSTANTS, SOURCE
 from purerl.compiler.native.passes import tidy
 from purerl.compiler.native.rewrites import cpu_rewrites
 from purerl.compiler.native.source import split
@@ -41,9 +42,8 @@ SETTINGS: dict[str, Any] = FLAGS | {
 }
 
 
-@contextlib.contextmanager
-def build(kernel: Kernel, layout: list[Any]) -> Iterator[list[Path]]:
-    """The files that `loading.load` needs. layout: each tensor's shape, strides and type."""
+def write(kernel: Kernel, layout: list[Any], folder: Path) -> str:
+    """Put the kernel's Python and constants in a new folder, and return the C++ of its loops."""
     tensors = [torch.empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in layout]
     known = torch._inductor.config.get_config_copy()
     own = {"cpp.threads": kernel.threads, "cpp.min_chunk_size": FEWEST_SHARED // kernel.threads}
@@ -55,14 +55,15 @@ def build(kernel: Kernel, layout: list[Any]) -> Iterator[list[Path]]:
         _without_needless_work(),
         quietly(),
     ):
-        library, source, data = (Path(scratch, name) for name in (LIBRARY, SOURCE, CONSTANTS))
         graph = make_fx(as_function(kernel), cpu_rewrites(), tracing_mode="fake")(*tensors)
         module, constants = _write_module(graph, tensors)
-        cpp, python = split(module, constants, kernel.threads)
-        build_library(library, cpp)
-        source.write_text(python)
-        torch.save(constants, data)
-        yield [library, source, data]
+    # Other kernels' loops go into the same library.
+    module = re.sub(r"\bcpp_fused", f"loop_{folder.name[:16]}", module)
+    cpp, python = split(module, constants, kernel.threads)
+    folder.mkdir()
+    (folder / SOURCE).write_text(python)
+    torch.save(constants, folder / CONSTANTS)
+    return cpp
 
 
 @contextlib.contextmanager
