@@ -24,7 +24,8 @@ def population(overrides, members=1, threads=None):
         Plan(Experiment.parse(settings | {"seed": seed}), first.task, first)
         for seed in range(members)
     ]
-    torch.set_num_threads(threads := threads or first.threads(members, available_cores()))
+    threads = threads or first.threads(members, available_cores())
+    torch.set_num_threads(first.torch_threads(members, threads))
     with tempfile.TemporaryDirectory() as scratch:
         seats = [(plan, RunFolder(tempfile.mkdtemp(dir=scratch))) for plan in plans]
         yield Population(seats, Display(0, quiet=True), threads)
