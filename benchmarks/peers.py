@@ -69,6 +69,8 @@ def build(peer, workload, **settings):
             steps = 1_600 if peer == "sbx" else 400  # About as long a time for both.
             task = "Hopper-v5" if workload == "D" else "Walker2d-v5"
             return library.SAC("MlpPolicy", task, learning_starts=300), 400, steps
+        case "sac":
+            return library.SAC("MlpPolicy", "Pendulum-v1", learning_starts=300), 400, 400
         case "H-memory":
             shapes = {"lstm_hidden_size": 64, "net_arch": [64, 64]}
             env = make_vec_env("CartPole-v1", 8)
@@ -173,11 +175,8 @@ def main(peer, workload, argument="1"):
     if peer == "rltools":
         return rltools_side.steady_speed(workload)
     if peer == "rejax":
-        return (
-            rejax_speed(1, 1_024)
-            if workload == "I"
-            else rejax_speed(*{"E": (1, 409_600), "F": (16, 102_400)}[workload])
-        )
+        seeds = {"F": 16, "F-128": 128}.get(workload, 1)
+        return rejax_speed(seeds, {"I": 1_024, "E": 409_600}.get(workload, 102_400))
     if workload == "G":
         with ProcessPoolExecutor(2) as pool:
             return {"trials": len(list(pool.map(sweep_trial, product(SWEEP_RATES, SWEEP_SEEDS))))}

@@ -14,7 +14,6 @@ from purerl.compiler.lowering import Kernel
 from purerl.core.errors import quietly
 
 Call = Callable[[], Any]
-WARM_UP_CALLS = 2
 
 
 def repeated(calls: Sequence[Call], times: int | Tensor = 1) -> Call:
@@ -45,8 +44,7 @@ def _defined(kernel: Kernel, body: list[str]) -> Callable[..., Any]:
 
 
 def compile_kernels(jobs: Sequence[tuple[Kernel, list[Tensor]]], on_miss: Call) -> list[Call]:
-    """On a GPU, each is then replayed as one CUDA graph."""
-    if any(tensors[0].is_cpu for _, tensors in jobs):
+    if all(x.is_cpu for _, tensors in jobs for x in tensors):
         require_cpp_compiler()
         if not Path(sysconfig.get_path("include"), "Python.h").is_file():
             raise CannotCompileError("Python's headers are missing (on Debian: python3-dev)")
@@ -59,31 +57,9 @@ def _compiled(kernel: Kernel, tensors: list[Tensor]) -> Call:
     function = torch.compile(as_function(kernel), fullgraph=True, dynamic=False)
     call = torch.no_grad()(functools.partial(function, *tensors))
     before = {index: tensors[index].to("cpu", copy=True) for index in kernel.written}
-
-    def warm_up() -> None:
-        """Compiling and tuning happen here, in steps that are no part of the run."""
-        try:
-            call()
-        finally:
-            for index, value in before.items():
-                tensors[index].copy_(value)
-
-    if tensors[0].is_cpu:
-        warm_up()
-        return call
-    return capture(call, warm_up, tensors[0].device)
-
-
-def capture(call: Call, warm_up: Call, device: torch.device) -> Call:
-    """Capturing fails if the call waits for the host, so a replay is sure not to."""
-    with torch.cuda.device(device):
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            for _ in range(WARM_UP_CALLS):
-                warm_up()
-        torch.cuda.synchronize()
-        with torch.cuda.graph(graph, stream=stream):
-            call()
-    # A graph holds only addresses, so the call must live on with its constants.
-    return functools.partial(lambda _: graph.replay(), call)
+    try:
+        call()  # Compiling and tuning happen here, in a step that is no part of the run.
+    finally:
+        for index, value in before.items():
+            tensors[index].copy_(value)
+    return call

@@ -116,8 +116,10 @@ def compile_programs(
 
 
 def _install(bound: list["_Bound"], name: str, on_miss: Call) -> None:
-    backend = _imported("native.building") if name == "native" else plain
     jobs = [job for each in bound for job in each.jobs]
+    backend = _imported("native.building") if name == "native" else plain
+    if name == "torch" and any(x.is_cuda for _, tensors in jobs for x in tensors):
+        backend = _imported("cuda")
     kernels: Iterator[Call] = starmap(plain.replayed, jobs)
     if name != "eager":
         kernels = iter(backend.compile_kernels(jobs, on_miss))
@@ -167,7 +169,7 @@ class _Bound:
         """calls: one for each job."""
 
         def block(length: int, count: int | None, concurrent: bool, steps: list[Any]) -> Any:
-            inner = [kernels[step] if isinstance(step, int) else block(*step) for step in steps]
+            inner = [kernels[x] if isinstance(x, int) else block(*x) for x in steps if _runs(x)]
             times = length if count is None else own[count]
             return backend.concurrent(inner) if concurrent else backend.repeated(inner, times)
 
@@ -177,3 +179,8 @@ class _Bound:
             self.program.results = [own[number] for number in self.schedule.results]
             turns.append(block(1, None, False, self.schedule.steps))
         self.program.run = backend.repeated(turns)
+
+
+def _runs(step: Any) -> bool:
+    """A loop whose results nothing reads has been emptied."""
+    return isinstance(step, int) or any(map(_runs, step[-1]))

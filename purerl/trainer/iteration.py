@@ -183,7 +183,8 @@ class Iteration:
             raise PurerlError("This environment has action masks. Give them as mask.")
         seen = fields_of(self.spec, observation), mask, torch.as_tensor(start).bool()
         # The environment may write its next observation into the same array.
-        return self._decide(state, tree_map(torch.clone, seen), noise, to_move)
+        seen = tree_map(lambda leaf: leaf.to(state.updates.device, copy=True), seen)
+        return self._decide(state, seen, noise, to_move)
 
     def transition(
         self,

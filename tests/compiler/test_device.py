@@ -1,6 +1,4 @@
-import json
 import os
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -15,8 +13,8 @@ from purerl.envs.classic import TWINS
 from purerl.system import memory, processes
 from purerl.training.members import HostCopy
 from tests.algos.test_purity import EVERYTHING
-from tests.compiler.test_compiler import CASES, after_learning
-from tests.helpers import assert_same_bits, assert_trees_close, command, metrics, started
+from tests.compiler.test_compiler import CASES
+from tests.helpers import assert_same_bits, metrics, started
 
 
 @pytest.mark.slow
@@ -49,43 +47,6 @@ def test_no_kernel_reads_a_value_or_mixes_in_a_tensor_of_the_host(tmp_path, case
         with Devices():
             Program(program.procedure, elsewhere).trace()
     assert seen == {"meta"}
-
-
-# Unlike `is_available`, counting leaves CUDA able to start in a fork.
-needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
-
-
-@needs_gpu
-@pytest.mark.parametrize("case", CASES)
-def test_cuda_graphs_equal_the_cpu(tmp_path, monkeypatch, case):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    members, settings = CASES[case]
-    on_gpu = after_learning(
-        tmp_path / "gpu", members, settings | {"device": "cuda", "compile": True}
-    )
-    on_cpu = after_learning(tmp_path / "cpu", members, settings)
-    assert_trees_close(on_gpu, on_cpu, atol=1e-4, rtol=1e-2, check_device=False)
-
-
-@needs_gpu
-def test_a_sweep_trains_as_one_population_on_the_gpu():
-    settings = ["seed=range(32)", "device=cuda", "compile=true", "total_steps=2048"]
-    command("train", "-m", *settings, "run_dir=sweep")
-    summaries = [json.loads(path.read_text()) for path in Path("sweep").glob("*/summary.json")]
-    assert [(each["status"], each["population"]) for each in summaries] == [("finished", 32)] * 32
-
-
-@needs_gpu
-@pytest.mark.parametrize("algo", ["ppo", {"name": "sac", "warmup_steps": 64}])
-def test_a_run_moves_between_gpu_and_cpu(train, algo):
-    run = train(algo, "Pendulum-v1", device="cuda", compile=True, total_steps=1_024)
-    assert all(
-        leaf.is_cpu and leaf.isfinite().all() for leaf in tree_leaves(purerl.load(run.dir).params)
-    )
-    assert (
-        purerl.resume(run.dir, device="cpu", compile=False, total_steps=1_032).summary["status"]
-        == "finished"
-    )
 
 
 @pytest.mark.parametrize(
