@@ -70,10 +70,9 @@ def jit(function: Callable[..., Any], compile: Mode = "auto") -> Callable[..., A
             arguments,
             lambda node: isinstance(node, dict) and bool(orders.extend(node)),  # type: ignore[func-returns-value]
         )
-        device = next((x.device for x in leaves if isinstance(x, Tensor)), None)
-        leaves = [
-            torch.as_tensor(x, device=device) if isinstance(x, np.ndarray) else x for x in leaves
-        ]
+        place = next((x.device for x in leaves if isinstance(x, Tensor)), None)
+        to_tensor = functools.partial(torch.as_tensor, device=place)
+        leaves = [to_tensor(x) if isinstance(x, np.ndarray) else x for x in leaves]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         # Under another transform, that one must see the operations. `grad` wraps even new tensors.
         if DONATING.get() or not tensors or any(map(_is_transformed, [torch.empty(0), *tensors])):
