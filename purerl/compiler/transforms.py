@@ -114,6 +114,7 @@ class Compiled:
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         own, is_bound = self.program.tensors, self.outcome is not None
+        is_first = not is_bound
         is_eager = self.outcome is not None and self.outcome.compiler == "eager"
         may_write, lent = self.written or not is_bound, dict[int, Tensor]()
         for index, (tensor, donated) in enumerate(zip(tensors, self.donated, strict=True)):
@@ -137,20 +138,19 @@ class Compiled:
             found = list(tensors)
             for index in self.written:
                 found[index] = spend(lent.get(own[index].data_ptr(), own[index]))
+        if is_first and self.outcome and self.outcome.reason:  # Unless the call itself has failed.
+            warnings.warn("jit runs by {}, as {}.".format(*self.outcome), stacklevel=3)
         found += [result.clone() for result in self.program.results]
         return self.form.unflatten(
             constant if source is None else found[source] for source, constant in self.sources
         )
 
     def _compile(self) -> None:
-        first = self.outcome is None
         self.outcome = compile_programs([self.program], self.mode, self.threads)
         compiler, reason = self.outcome
         if reason and compiler == "eager" and self.mode in (True, "torch"):
             self.outcome = None
             raise PurerlError(f"jit cannot compile, as {reason}.")
-        if reason and first:
-            warnings.warn(f"jit runs by {compiler}, as {reason}.", stacklevel=4)
 
     def _procedure(self, *tensors: Tensor) -> list[Tensor]:
         stores = {i: tensor.detach() for i, tensor in enumerate(tensors) if self.donated[i]}

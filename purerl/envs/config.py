@@ -68,7 +68,6 @@ class Env(Settings):
 
     @property
     def has_python_objects(self) -> bool:
-        """Among the arguments; in a run folder's settings, their names."""
         return "<python " in repr(_plain(self.arguments()))
 
     def arguments(self) -> dict[str, dict[str, Any]]:

@@ -119,7 +119,7 @@ def require_plain_names(config: Env, given_again: set[str]) -> None:
     for wrapper in () if "wrappers" in given_again else config.wrappers:
         if not _is_subclass(find_wrapper(wrapper.name), WRAPPER_KINDS):
             raise _untrusted("wrappers", wrapper.name)
-    if config.has_python_objects:
+    if "<python " in repr([config.kwargs, config.wrappers]):
         raise PurerlError("The environment took Python objects. Give `env` again from Python.")
 
 
