@@ -115,7 +115,7 @@ class Compiled:
     def __call__(self, tensors: list[Tensor]) -> Any:
         own, is_bound = self.program.tensors, self.outcome is not None
         is_first = not is_bound
-        is_eager = self.outcome is not None and self.outcome.compiler == "eager"
+        is_eager = is_bound and self.program.run == self.program.call_python
         may_write, lent = self.written or not is_bound, dict[int, Tensor]()
         for index, (tensor, donated) in enumerate(zip(tensors, self.donated, strict=True)):
             if not donated:  # Eagerly, autograd may have kept the last call's.

@@ -348,3 +348,12 @@ def test_scan_in_reverse_leaves_each_output_in_its_place(jit):
     for function in (totals, jit(totals)):
         last, after = function(torch.tensor([1.0, 2, 4]))
         assert (last, after.tolist()) == (7, [6, 4, 0])
+
+
+def test_without_a_compiler_each_call_takes_its_own_arguments(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("PURERL_CACHE", str(tmp_path))
+    double = purerl.jit(lambda x: 2 * x)
+    with pytest.warns(UserWarning, match="no C.. compiler"):
+        assert double(torch.tensor(1.0)) == 2
+    assert double(torch.tensor(3.0)) == 6
