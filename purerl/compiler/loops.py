@@ -188,7 +188,7 @@ def _traced(
         elif not stored[k] or donated is not None:
             own[k] = variable(leaf)
     variables, columns = tree_replace(carry, own), list(itertools.compress(own, stored))
-    most = None if count is None else debug_unwrap(count).max().clamp(max=length)
+    most = None if count is None else debug_unwrap(count).max().long().clamp(max=length)
     with tape.loop(length, most if most is None else debug_unwrap(most)) as index:
         at = length - 1 - index if reverse else index
         # A store that the body closes over must be the same at each step, so `put` copies it.

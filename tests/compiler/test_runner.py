@@ -134,3 +134,34 @@ def test_a_matmul_has_only_the_columns_that_are_used():
     torch.testing.assert_close(columns.results, gradients(action, narrow, wide))
     sizes = [s.arguments[1:4] for s in within(columns.run) if s.function.__name__ == "matmul"]
     assert sorted(map(sorted, sizes)) == [[3, 40, 64], [3, 40, 64], [20, 40, 64], [40, 50, 64]]
+
+
+def test_large_loops_of_every_kind_equal_eager_on_three_threads():
+    def everything(x, y, index):
+        wide = x.reshape(2, -1)
+        return [
+            *(x.sum(), x.var(), x.amax(), x.argmax(), wide.sum(1), wide.var(1), x.sum(0)),
+            *(x.softmax(1), x.log_softmax(0), torch.layer_norm(x, x.shape[1:]), x.T + 1),
+            *(y.tanh() * y.mean(2, keepdim=True), y.permute(2, 0, 1).contiguous(), y.amin(1)),
+            *(x[index], torch.zeros_like(x[:7]).index_add(0, index % 7, x)),
+        ]
+
+    x, y = random((1_002, 301), (2, 3, 20_011))
+    index = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+    shared = Program(everything, [x, y, index])
+    assert compile_programs([shared], True, 3) == ("native", None)
+    shared.run()
+    first = [result.clone() for result in shared.results]
+    exact = everything(x.double(), y.double(), index)
+    torch.testing.assert_close(first, exact, rtol=1e-4, atol=5e-4, check_dtype=False)
+    for _ in range(5):
+        shared.run()
+        assert all(map(torch.equal, first, shared.results))
+
+
+def test_a_count_of_any_integer_type_is_read_at_each_call():
+    def counted(count):
+        return purerl.scan(lambda x, _: (x + 1, ()), torch.zeros(()), length=5, count=count)[0]
+
+    counted = purerl.jit(counted, compile=True)
+    assert [counted(torch.tensor(n, dtype=torch.int32)) for n in (2, 4, 0, 9)] == [2, 4, 0, 5]

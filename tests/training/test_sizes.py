@@ -36,7 +36,7 @@ def test_a_size_that_cannot_fit_or_end_is_refused_by_name(train, tmp_path, key):
 
 
 PEAK = """
-import re, resource, psutil, purerl
+import re, psutil, purerl
 from gymnasium.spaces import Discrete, MultiDiscrete
 from purerl.training import sizes
 from tests.tasks import Anything, box
@@ -47,7 +47,8 @@ env = dict(id=lambda: Anything(observation, action), num_envs=copies)
 purerl.train(**given)
 before = psutil.Process().memory_info().rss
 purerl.train(env=env, **given | settings)
-used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+# getrusage would report the parent's peak, if that is higher.
+used = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024 - before
 sizes.usable_memory, sizes.gigabytes = lambda device: 1, str
 try:
     purerl.train(env=env, **given | settings)
