@@ -17,7 +17,7 @@ def tree_map(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
 
 
 def tree_leaves(tree: Any) -> list[Any]:
-    return optree.tree_flatten(tree)[0]  # torch.compile fails on `tree_leaves` of an empty dict.
+    return optree.tree_leaves(tree)
 
 
 def tree_replace(tree: Tree, leaves: Sequence[Any]) -> Tree:

@@ -17,7 +17,7 @@ from purerl.core.errors import PurerlError
 from purerl.core.noise import Draw, action_noise, repeated, sample_noise, seeded_rng
 from purerl.core.state import Batch, Metrics, Numbers, State, Tracked
 from purerl.core.statistics import masked_mean
-from purerl.core.trees import Params, tree_leaves, tree_map, tree_replace
+from purerl.core.trees import Params, tree_map
 from purerl.envs.tensor import TensorEnv
 from purerl.trainer import replay
 from purerl.trainer.minibatches import Minibatches
@@ -275,11 +275,11 @@ class Iteration:
     def agent_state(self, state: TrainState) -> State:
         """As the algorithm sees it. Its tensors are the state's own."""
         own = State._make(state[: len(State._fields)])
-        parts = {
-            name: tree_replace(getattr(self.form, name), tree_leaves(getattr(own, name)))
-            for name in ("optimizer", "tracked")
-        }
-        return own._replace(**parts)
+        parts: Any = [(each.optimizer, each.tracked) for each in (self.form, own)]
+        optimizer, tracked = optree.tree_map(
+            lambda model, leaf: None if model is None else leaf, *parts, none_is_leaf=True
+        )
+        return own._replace(optimizer=optimizer, tracked=tracked)
 
     def with_agent_state(self, state: TrainState, own: State) -> TrainState:
         return state._replace(**_without_none(own)._asdict())
