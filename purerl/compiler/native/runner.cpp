@@ -30,65 +30,88 @@ struct Callback {
 struct Matrix {
   float* data;
   int64_t batch_stride, row_stride, column_stride;
+  float& at(int64_t row, int64_t column) const {
+    return data[row * row_stride + column * column_stride];
+  }
   Matrix from(int64_t batch, int64_t row, int64_t column) const {
-    return {data + batch * batch_stride + row * row_stride + column * column_stride, batch_stride,
-            row_stride, column_stride};
+    return {&at(row, column) + batch * batch_stride, batch_stride, row_stride, column_stride};
   }
   Matrix transposed() const { return {data, batch_stride, column_stride, row_stride}; }
   bool is_row_major(int64_t columns) const { return column_stride == 1 && row_stride >= columns; }
 };
 
 struct Matmul {
-  int64_t batches, rows, inner, columns, row_blocks, column_blocks, threads;
+  int64_t batches, rows, inner, columns, row_parts, column_parts, threads;
   Matrix left, right, out;
 };
 
-// The blocks of a matmul, which fit in a core's own caches.
-constexpr int64_t ROWS = 256, INNER = 256, COLUMNS = 256;
+using Vector = at::vec::Vectorized<float>;
+// A matmul's blocks fit in a core's second cache, and a panel of the right one about in its first.
+constexpr int64_t LANES = Vector::size(), BLOCK = 256, PANEL = 64, CACHE_LINE = 16;
 
 // Flattened, the transposition of a whole tile stays in registers.
 [[gnu::flatten]] static void copy(Matrix from, Matrix to, int64_t rows, int64_t columns) {
-  if (to.column_stride != 1) from = from.transposed(), to = to.transposed(), std::swap(rows, columns);
-  if (from.row_stride == 1 && to.column_stride == 1)
-    at::vec::transpose_mxn<float>(from.data, from.column_stride, to.data, to.row_stride, columns, rows);
-  else
-    for (int64_t i = 0; i < rows; i++)
-      for (int64_t j = 0; j < columns; j++) *to.from(0, i, j).data = *from.from(0, i, j).data;
+  if (to.column_stride != 1)
+    from = from.transposed(), to = to.transposed(), std::swap(rows, columns);
+  for (int64_t i = 0; i < rows; i += LANES)
+    for (int64_t j = 0; j < columns; j += LANES) {
+      Matrix a = from.from(0, i, j), b = to.from(0, i, j);
+      int64_t m = std::min(LANES, rows - i), n = std::min(LANES, columns - j);
+      if (b.column_stride == 1 && a.column_stride == 1 && n == LANES)
+        for (int64_t k = 0; k < m; k++) Vector::loadu(&a.at(k, 0)).store(&b.at(k, 0));
+      else if (b.column_stride == 1 && a.row_stride == 1 && m == LANES && n == LANES)
+        at::vec::transpose_mxn<float, LANES, LANES>(a.data, a.column_stride, b.data, b.row_stride);
+      else if (b.column_stride == 1 && a.row_stride == 1)
+        at::vec::transpose_mxn<float>(a.data, a.column_stride, b.data, b.row_stride, n, m);
+      else
+        for (int64_t k = 0; k < m; k++)
+          for (int64_t l = 0; l < n; l++) b.at(k, l) = a.at(k, l);
+    }
 }
 
-static Matrix row_major(Matrix block, int64_t rows, int64_t columns, float* scratch) {
-  if (block.is_row_major(columns)) return block;
-  Matrix copied = {scratch, 0, columns, 1};
-  copy(block, copied, rows, columns);
-  return copied;
+// One block: out (+)= left @ right. Rows that are far apart would share their sets in the cache.
+static void multiply(Matrix left, Matrix right, Matrix out, int64_t rows, int64_t inner,
+                     int64_t columns, bool add, float* scratch) {
+  if (!left.is_row_major(inner)) {
+    Matrix packed = {scratch + BLOCK * PANEL, 0, inner + CACHE_LINE, 1};
+    copy(std::exchange(left, packed), packed, rows, inner);
+  }
+  bool packs = !right.is_row_major(columns) || (rows >= 32 && right.row_stride > 2 * PANEL);
+  for (int64_t j = 0, most = packs ? PANEL : columns; j < columns; j += most) {
+    int64_t width = std::min(most, columns - j);
+    Matrix panel = packs ? Matrix{scratch, 0, width, 1} : right;
+    if (packs) copy(right.from(0, 0, j), panel, inner, width);
+    at::native::cpublas::brgemm(rows, width, inner, left.row_stride, panel.row_stride,
+                                out.row_stride, add, left.data, panel.data, out.data + j, false);
+  }
 }
 
-static void multiply(Matrix left, Matrix right, Matrix out, int64_t rows, int64_t inner, int64_t columns) {
-  struct alignas(64) Scratch { float left[ROWS * INNER], right[INNER * COLUMNS], out[ROWS * COLUMNS]; };
+static void in_blocks(Matrix left, Matrix right, Matrix out, int64_t rows, int64_t inner,
+                      int64_t columns) {
+  struct alignas(64) Scratch {
+    float operands[BLOCK * (PANEL + BLOCK + CACHE_LINE)], out[BLOCK * BLOCK];
+  };
   static thread_local std::unique_ptr<Scratch> scratch(new Scratch);
-  for (int64_t i = 0; i < rows; i += ROWS)
-    for (int64_t j = 0; j < columns; j += COLUMNS) {
-      int64_t m = std::min(ROWS, rows - i), n = std::min(COLUMNS, columns - j);
-      Matrix c = out.is_row_major(n) ? out.from(0, i, j) : Matrix{scratch->out, 0, n, 1};
-      for (int64_t k = 0; k < inner; k += INNER) {
-        int64_t depth = std::min(INNER, inner - k);
-        Matrix a = row_major(left.from(0, i, k), m, depth, scratch->left);
-        Matrix b = row_major(right.from(0, k, j), depth, n, scratch->right);
-        at::native::cpublas::brgemm(m, n, depth, a.row_stride, b.row_stride, c.row_stride, k > 0,
-                                    a.data, b.data, c.data, false);
-      }
-      if (!out.is_row_major(n)) copy(c, out.from(0, i, j), m, n);
+  for (int64_t i = 0; i < rows; i += BLOCK)
+    for (int64_t j = 0; j < columns; j += BLOCK) {
+      int64_t m = std::min(BLOCK, rows - i), n = std::min(BLOCK, columns - j);
+      Matrix sum = out.is_row_major(n) ? out.from(0, i, j) : Matrix{scratch->out, 0, n, 1};
+      for (int64_t k = 0; k < inner; k += BLOCK)
+        multiply(left.from(0, i, k), right.from(0, k, j), sum, m, std::min(BLOCK, inner - k), n,
+                 k > 0, scratch->operands);
+      if (!out.is_row_major(n)) copy(sum, out.from(0, i, j), m, n);
     }
 }
 
 extern "C" void matmul(const Matmul& x) {
-  int64_t blocks = x.row_blocks * x.column_blocks, count = x.batches * blocks;
+  int64_t parts = x.row_parts * x.column_parts, count = x.batches * parts;
   purerl_share_out(x.threads, [=](int64_t share) {
     for (int64_t k = count * share / x.threads; k < count * (share + 1) / x.threads; k++) {
-      int64_t batch = k / blocks, r = k % blocks / x.column_blocks, c = k % x.column_blocks;
-      int64_t i = x.rows * r / x.row_blocks, rows = x.rows * (r + 1) / x.row_blocks - i;
-      int64_t j = x.columns * c / x.column_blocks, columns = x.columns * (c + 1) / x.column_blocks - j;
-      multiply(x.left.from(batch, i, 0), x.right.from(batch, 0, j), x.out.from(batch, i, j), rows, x.inner, columns);
+      int64_t batch = k / parts, r = k % parts / x.column_parts, c = k % x.column_parts;
+      int64_t i = x.rows * r / x.row_parts, j = x.columns * c / x.column_parts;
+      in_blocks(x.left.from(batch, i, 0), x.right.from(batch, 0, j), x.out.from(batch, i, j),
+                x.rows * (r + 1) / x.row_parts - i, x.inner,
+                x.columns * (c + 1) / x.column_parts - j);
     }
   });
 }

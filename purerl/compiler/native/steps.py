@@ -12,7 +12,7 @@ from torch import Tensor
 from purerl.compiler.native import cpp
 from purerl.compiler.plain import Call
 
-LANES = 16
+LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 MULTIPLICATIONS_PER_THREAD = 2_000_000
 FEWEST_SHARED = 32_768
 """A loop over fewer elements would not pay for the barrier."""
@@ -77,9 +77,9 @@ def matmul(left: Tensor, right: Tensor, *, out: Tensor, threads: int) -> Call:
     # What the loops around it have shared out is in the threads' own caches.
     largest, work = max(left.numel(), right.numel(), out.numel()), out.numel() * inner
     threads = min(threads, max(1, 2 * largest // FEWEST_SHARED, work // MULTIPLICATIONS_PER_THREAD))
-    blocks = threads // math.gcd(batches, threads)
-    by_rows = rows >= min(columns, LANES * blocks)
-    sizes = batches, rows, inner, columns, *((blocks, 1) if by_rows else (1, blocks)), threads
+    parts = threads // math.gcd(batches, threads)
+    by_rows = rows >= min(columns, LANES * parts)
+    sizes = batches, rows, inner, columns, *((parts, 1) if by_rows else (1, parts)), threads
     matrices = (word for x in (left, right, out) for word in (x, x.stride(0), *_strides(x)))
     return Step(runner().matmul, *sizes, *matrices)
 
@@ -96,4 +96,4 @@ def _cycles(operands: tuple[Tensor, Tensor, Tensor]) -> float:
     left, right, _ = operands
     copied = [x.shape[-2:] for x in operands if _strides(x)[1] != 1]
     tiles = sum(math.ceil(rows / LANES) * math.ceil(columns / LANES) for rows, columns in copied)
-    return 64 * tiles + math.prod(left.shape[-2:]) * math.ceil(right.shape[-1] / LANES) / 2
+    return 4 * LANES * tiles + math.prod(left.shape[-2:]) * math.ceil(right.shape[-1] / LANES) / 2
