@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import purerl
+from purerl.compiler import cuda
 from purerl.compiler.program import Program, compile_programs
 from purerl.core.trees import tree_leaves, tree_map
 from purerl.envs.classic import TWINS
@@ -25,6 +26,19 @@ def test_the_warm_up_of_torch_compile_leaves_the_tensors_as_they_were():
     assert count.tolist() == [0, 0]
     program.run()
     assert count.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("times", "graphs"), [(3, [5]), (torch.tensor(3), [1, 1, 1]), (cuda.MOST_CALLS + 1, [1, 1, 1])]
+)
+def test_a_loop_joins_the_graph_around_it_unless_it_is_counted_or_long(monkeypatch, times, graphs):
+    captured, calls = [], []
+    monkeypatch.setattr(cuda.Launches, "captured", lambda x: captured.append(x.calls) or x.launch)
+    first, body, last = (cuda.Launches(lambda x=x: calls.append(x), 1, None) for x in "abc")
+    run = cuda.repeated([cuda.repeated([first, cuda.repeated([body], times), last], 1)])
+    assert (captured, calls) == (graphs, [])
+    run()
+    assert calls == ["a", *"b" * int(times), "c"]
 
 
 @pytest.mark.parametrize("case", [*CASES, *TWINS, "every signal"])
