@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from purerl.api import bench, evaluate, export, load, play, record, resume, train, train_many
     from purerl.api.trainer import Trainer
     from purerl.compiler.loops import scan
-    from purerl.compiler.transforms import jit, vmap
+    from purerl.compiler.transforms import jit, stack, vmap
     from purerl.core.errors import PurerlError
-    from purerl.core.trees import stack, unstack
+    from purerl.core.trees import unstack
     from purerl.envs.config import Env
     from purerl.envs.tensor import TensorEnv
     from purerl.nets.config import Net
@@ -56,8 +56,8 @@ _HOMES = {
     "trainer.policy": ["Policy"],
     "api.trainer": ["Trainer"],
     "compiler.loops": ["scan"],
-    "compiler.transforms": ["jit", "vmap"],
-    "core.trees": ["stack", "unstack"],
+    "compiler.transforms": ["jit", "stack", "vmap"],
+    "core.trees": ["unstack"],
     "training.run": ["Run"],
 }
 __all__ = [

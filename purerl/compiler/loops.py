@@ -144,7 +144,7 @@ def scan(
         raise TypeError(f"scan's carry holds only tensors. Use torch.tensor for {odd[0]!r}.")
     if TAPE.get() is not None and (length > 1 or count is not None):
         return _traced(body, carry, xs, length, count, reverse)
-    taken, ys = length if count is None else min(length, int(debug_unwrap(count).max())), []
+    taken, ys = length if count is None else int(_most(count, length)), []
     for index in range(max(1, taken)):  # One step shows what `y` is like.
         new, y = body(carry, tree_index(xs, -1 - index if reverse else index))
         if count is not None and (not taken or _vmaps(count)):
@@ -188,7 +188,7 @@ def _traced(
         elif not stored[k] or donated is not None:
             own[k] = variable(leaf)
     variables, columns = tree_replace(carry, own), list(itertools.compress(own, stored))
-    most = None if count is None else debug_unwrap(count).max().long().clamp(max=length)
+    most = None if count is None else _most(count, length)
     with tape.loop(length, most if most is None else debug_unwrap(most)) as index:
         at = length - 1 - index if reverse else index
         # A store that the body closes over must be the same at each step, so `put` copies it.
@@ -231,6 +231,11 @@ def concurrently(function: Callable[[Any], Any], inputs: list[Any]) -> list[Any]
             with tape.block(Block()):
                 results.append(function(each))
     return results
+
+
+def _most(count: Tensor, length: int) -> Tensor:
+    """The steps that a loop takes. Under `vmap`, those of its longest member."""
+    return debug_unwrap(count).max().long().clamp(0, length)
 
 
 def _only_if(due: Tensor, new: Any, old: Any, y: Any) -> tuple[Any, Any]:

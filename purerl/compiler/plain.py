@@ -54,8 +54,12 @@ def compile_kernels(jobs: Sequence[tuple[Kernel, list[Tensor]]], on_miss: Call) 
 
 
 def _compiled(kernel: Kernel, tensors: list[Tensor]) -> Call:
+    # It would take a float64 scalar for a Python number, and lose each write to it.
+    scalars = [k for k, x in enumerate(tensors) if not x.dim() and x.dtype == torch.float64]
+    kernel = kernel._replace(setup=[*(f"b{k} = b{k}[0]" for k in scalars), *kernel.setup])
+    given = [x[None] if k in scalars else x for k, x in enumerate(tensors)]
     function = torch.compile(as_function(kernel), fullgraph=True, dynamic=False)
-    call = torch.no_grad()(functools.partial(function, *tensors))
+    call = torch.no_grad()(functools.partial(function, *given))
     before = {index: tensors[index].to("cpu", copy=True) for index in kernel.written}
     try:
         call()  # Compiling and tuning happen here, in a step that is no part of the run.

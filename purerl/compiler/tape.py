@@ -43,7 +43,7 @@ class Tape(TorchDispatchMode):
         self._blocks, self._paused = [Block()], False
         self.constants: dict[Value, Tensor] = {}
         self._inputs = [self._values.setdefault(_place(x), _describe(x)) for x in tensors]
-        self._outside = set(self._inputs)
+        self._outside, self._overwritten = set(self._inputs), set[Value]()
 
     def record(self, procedure: Callable[[], Sequence[Tensor]]) -> Graph:
         try:
@@ -82,6 +82,9 @@ class Tape(TorchDispatchMode):
             outer.steps.insert(-1, zero)
         return tensor
 
+    def has_written(self, tensor: Tensor) -> bool:
+        return self._value(tensor) in self._overwritten
+
     def _first_index(self) -> Tensor:
         return torch.zeros(1, dtype=torch.int64, device=self._inputs[0].device)
 
@@ -104,7 +107,8 @@ class Tape(TorchDispatchMode):
         if torch.Tag.inplace_view in op.tags:  # It changes a tensor's shape, and not its memory.
             operation.target, operation.writes = _as_view(op), []
         self._blocks[-1].steps.append(operation)
-        if any(value.root() in self._outside for value in operation.writes):
+        if outside := self._outside.intersection(value.root() for value in operation.writes):
+            self._overwritten |= outside
             if op is aten.native_batch_norm.default:
                 self.obstacle = "its batch norm changes an argument"
             else:
@@ -114,6 +118,8 @@ class Tape(TorchDispatchMode):
         bases = {_place(x)[0]: value for x, value in zip(tensors, operation.reads, strict=True)}
         for part in result if operation.returns_many else [result]:
             value = None
+            if isinstance(part, Tensor) and (part.is_conj() or part.is_neg()):
+                self.obstacle = "it takes a complex conjugate, which is only a flag on a view"
             if isinstance(part, Tensor) and (place := _place(part)) not in self._values:
                 value = self._values[place] = _describe(part)
                 value.maker, value.base = operation, bases.get(place[0])

@@ -3,8 +3,9 @@
 import enum
 import functools
 import numbers
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,9 @@ from purerl.compiler.loops import (
     tensors_of,
 )
 from purerl.compiler.program import Mode, Outcome, Program, compile_programs
+from purerl.core import trees
 from purerl.core.errors import PurerlError
-from purerl.core.trees import tree_leaves
+from purerl.core.trees import Tree, tree_leaves
 
 CONSTANTS = numbers.Number, str, bytes, enum.Enum, np.generic, np.ndarray, torch.Size, torch.dtype
 
@@ -53,6 +55,12 @@ def vmap(function: Callable[..., Any], in_dims: Any = 0) -> Callable[..., Any]:
     return mapped
 
 
+def stack(members: Sequence[Tree]) -> Tree:
+    """One tree whose leaves have a new first axis, as `vmap` takes it."""
+    require_unspent(members)
+    return trees.stack(members)
+
+
 def jit(function: Callable[..., Any], compile: Mode = "auto") -> Callable[..., Any]:
     """Compile a pure function at its first call with each set of shapes.
 
@@ -61,6 +69,7 @@ def jit(function: Callable[..., Any], compile: Mode = "auto") -> Callable[..., A
     on the state that comes out. Using the old one's store is then an error. All else is copied.
     """
     variants: dict[Any, Compiled] = {}
+    lock = threading.Lock()  # A variant has one set of buffers.
 
     @functools.wraps(function)
     def compiled(*args: Any, **kwargs: Any) -> Any:
@@ -71,16 +80,19 @@ def jit(function: Callable[..., Any], compile: Mode = "auto") -> Callable[..., A
             lambda node: isinstance(node, dict) and bool(orders.extend(node)),  # type: ignore[func-returns-value]
         )
         place = next((x.device for x in leaves if isinstance(x, Tensor)), None)
-        to_tensor = functools.partial(torch.as_tensor, device=place)
-        leaves = [to_tensor(x) if isinstance(x, np.ndarray) else x for x in leaves]
+        leaves = [
+            torch.as_tensor(x.copy(), device=place) if isinstance(x, np.ndarray) else x
+            for x in leaves
+        ]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         # Under another transform, that one must see the operations. `grad` wraps even new tensors.
         if DONATING.get() or not tensors or any(map(_is_transformed, [torch.empty(0), *tensors])):
             return function(*args, **kwargs)
         key = (structure, torch.is_grad_enabled(), *orders, *map(_signature, leaves))
-        if (variant := variants.get(key)) is None:
-            variant = variants[key] = Compiled(function, compile, structure.unflatten(leaves))
-        return variant(tensors)
+        with lock:
+            if (variant := variants.get(key)) is None:
+                variant = variants[key] = Compiled(function, compile, structure.unflatten(leaves))
+            return variant(tensors)
 
     return compiled
 
@@ -168,7 +180,12 @@ class Compiled:
             self.closed_over = [*tape.constants.values()]
         if tape and any(map(_is_transformed, tensors_of(results))):
             self.mode, tape.obstacle = False, "it closes over a tensor that has a gradient"
-        inputs = {memory_of(tensor): index for index, tensor in enumerate(tensors)}
+        # An argument that comes out unchanged needs no copy. Only a tape can tell that it is.
+        inputs = {
+            (memory_of(tensor), tensor.dtype): index
+            for index, tensor in enumerate(tensors)
+            if self.donated[index] or (tape and not tape.has_written(tensor))
+        }
         made: list[Tensor] = []
         self.sources: list[tuple[int | None, Any]] = []
         """Each result's index in the arguments and then the made tensors, or else its constant."""
@@ -180,8 +197,8 @@ class Compiled:
                     f"jit returns tensors and constants, not a {type(result).__name__}. Use a "
                     "NamedTuple or a dict."
                 )
-            elif memory_of(result) in inputs:
-                self.sources.append((inputs[memory_of(result)], None))
+            elif (key := (memory_of(result), result.dtype)) in inputs and not result.is_conj():
+                self.sources.append((inputs[key], None))
             else:
                 self.sources.append((len(tensors) + len(made), None))
                 made.append(result.clone(memory_format=torch.contiguous_format))

@@ -276,10 +276,10 @@ class Iteration:
         """As the algorithm sees it. Its tensors are the state's own."""
         own = State._make(state[: len(State._fields)])
         parts: Any = [(each.optimizer, each.tracked) for each in (self.form, own)]
-        optimizer, tracked = optree.tree_map(
+        parts = optree.tree_map(
             lambda model, leaf: None if model is None else leaf, *parts, none_is_leaf=True
         )
-        return own._replace(optimizer=optimizer, tracked=tracked)
+        return own._replace(optimizer=parts[0], tracked=parts[1])
 
     def with_agent_state(self, state: TrainState, own: State) -> TrainState:
         return state._replace(**_without_none(own)._asdict())

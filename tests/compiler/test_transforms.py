@@ -1,5 +1,7 @@
 import copy
 import dataclasses
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -357,3 +359,54 @@ def test_without_a_compiler_each_call_takes_its_own_arguments(tmp_path, monkeypa
     with pytest.warns(UserWarning, match="no C.. compiler"):
         assert double(torch.tensor(1.0)) == 2
     assert double(torch.tensor(3.0)) == 6
+
+
+def test_an_argument_that_is_changed_in_place_comes_out_changed(either):
+    def step(state):
+        state["steps"] += 1
+        state["seen"][0] = 5
+        return state, state["seen"].view(torch.int32)
+
+    step, first = either(step), {"steps": torch.tensor(0), "seen": torch.zeros(2)}
+    state, bits = step(step(step(first)[0])[0])
+    assert (state["steps"], state["seen"].tolist(), bits.dtype) == (3, [5, 0], torch.int32)
+    assert (first["steps"], first["seen"].tolist()) == (0, [0, 0])
+    assert either(lambda x: x.view(torch.int32))(torch.zeros(2)).dtype == torch.int32
+
+
+def test_threads_that_share_a_jitted_function_get_their_own_results(taped):
+    slow = taped(lambda x: purerl.scan(lambda x, _: (x + 1, ()), x, length=50)[0])
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda k: slow(torch.tensor(k)).item(), range(200))
+    assert [*results] == [*range(50, 250)]
+
+
+def test_a_donated_state_cannot_be_stacked(either):
+    old = ring()
+    either(lambda ring: ring.store.put(torch.tensor([0]), {"x": torch.ones(1)}))(old)
+    with pytest.raises(purerl.PurerlError, match="donated"):
+        purerl.stack([old, old])
+
+
+def test_a_conjugate_is_not_taken_for_its_original(taped):
+    with pytest.warns(UserWarning, match="conjugate"):
+        assert purerl.jit(lambda z: z * z.conj())(torch.tensor([1 + 2j])) == 5
+
+
+def test_a_count_below_zero_takes_no_step_and_a_reversed_array_is_taken(either):
+    def counted(values, count):
+        return purerl.scan(lambda total, x: (total + x, ()), values[0] * 0, values, count=count)[0]
+
+    totals = [either(counted)(np.arange(4)[::-1], torch.tensor(n)) for n in (-1, 2)]
+    assert totals == [0, 5]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [True, "torch"])
+def test_float64_scalars_and_empty_matmuls_compile(mode):
+    def sums(x, empty):
+        return *purerl.scan(lambda total, y: (total + y, total), x.sum(), x), empty @ empty.T
+
+    arguments = torch.ones(3, dtype=torch.float64), torch.ones(4, 0)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert_trees_close(purerl.jit(sums, mode)(*arguments), sums(*arguments))

@@ -47,7 +47,7 @@ def _laid_out(x: Tensor, layout: torch.memory_format = torch.contiguous_format) 
 def matmul(left: Tensor, right: Tensor) -> Any:
     """A matmul with a thin side, as loops that fuse with their neighbours. 6% of PPO's update."""
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
-    if inner <= THIN:
+    if 0 < inner <= THIN:
         right = _laid_out(right)
         first, *rest = (left[..., k : k + 1] * right[..., k : k + 1, :] for k in range(inner))
         return sum(rest, first)
