@@ -79,12 +79,10 @@ def jit(function: Callable[..., Any], compile: Mode = "auto") -> Callable[..., A
             arguments,
             lambda node: isinstance(node, dict) and bool(orders.extend(node)),  # type: ignore[func-returns-value]
         )
-        place = next((x.device for x in leaves if isinstance(x, Tensor)), None)
-        leaves = [
-            torch.as_tensor(x.copy(), device=place) if isinstance(x, np.ndarray) else x
-            for x in leaves
-        ]
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        if len(tensors := [leaf for leaf in leaves if isinstance(leaf, Tensor)]) < len(leaves):
+            place = tensors[0].device if tensors else None
+            leaves = [_from_array(leaf, place) for leaf in leaves]
+            tensors = tensors_of(leaves)
         # Under another transform, that one must see the operations. `grad` wraps even new tensors.
         if DONATING.get() or not tensors or any(map(_is_transformed, [torch.empty(0), *tensors])):
             return function(*args, **kwargs)
@@ -95,6 +93,10 @@ def jit(function: Callable[..., Any], compile: Mode = "auto") -> Callable[..., A
             return variant(tensors)
 
     return compiled
+
+
+def _from_array(leaf: Any, device: torch.device | None) -> Any:
+    return torch.as_tensor(leaf.copy(), device=device) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _is_transformed(tensor: Tensor) -> bool:

@@ -84,6 +84,7 @@ class Iteration:
         self.act_requests = action_noise(self.spec, slots)
         if env is not None:
             self.act_requests["world"] = Draw("uniform", (slots, env.reset_noise + env.step_noise))
+        self._rollout_requests = repeated(self.act_requests, self.rollout_steps)
         batches: Any
         if isinstance(algo, OnPolicy):
             batches = Minibatches(self.rollout_steps, slots, length, *algo.passes())
@@ -125,7 +126,7 @@ class Iteration:
 
     def noise(self, rng: np.random.Generator) -> dict[str, Any]:
         """For one `step`."""
-        act = sample_noise(repeated(self.act_requests, self.rollout_steps), rng, self.device)
+        act = sample_noise(self._rollout_requests, rng, self.device)
         return {"act": act, "learn": self.learn_noise(rng)}
 
     def act_noise(self, rng: np.random.Generator) -> Any:

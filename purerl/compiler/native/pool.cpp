@@ -8,6 +8,7 @@
 #include <deque>
 #include <thread>
 
+using Clock = std::chrono::steady_clock;
 enum State { IDLE, OFFERED, TAKEN };
 constexpr auto SPIN = std::chrono::milliseconds(1);  // Longer than most gaps between two loops.
 static thread_local bool within_a_share;
@@ -39,9 +40,9 @@ struct alignas(128) Worker {
 
   void serve(int64_t index) {
     for (std::unique_lock lock(mutex);; attempt(index)) {
-      auto until = std::chrono::steady_clock::now() + SPIN;
+      auto until = Clock::now() + SPIN;
       for (int spins = 0; state != OFFERED; relax(spins))
-        if (spins % 256 == 255 && std::chrono::steady_clock::now() > until) {
+        if (spins % 256 == 255 && Clock::now() > until) {
           asleep = true;
           alarm.wait(lock);  // If it misses a call, the next offer wakes it.
           asleep = false;
@@ -56,12 +57,16 @@ static thread_local std::deque<Worker>* pool;
 static int forgetting = pthread_atfork(nullptr, nullptr, [] { pool = nullptr; });
 // Between torch's own operations, OpenMP's threads are spinning on the cores.
 static thread_local bool beside_torch;
+// A thread can also lose its core within a share. The caller then works alone for 20 times as long
+// as it had to wait.
+static thread_local Clock::time_point alone_until;
 
 extern "C" void purerl_share_out(int64_t count, const Share& share) {
-  if (count == 1 || within_a_share) {
+  if (count == 1 || within_a_share || Clock::now() < alone_until) {
     for (int64_t k = 0; k < count; k++) share(k);
     return;
   }
+  auto began = Clock::now();
   auto& workers = *(pool ? pool : pool = new std::deque<Worker>);
   for (int64_t k = 0; k < count; k++) {
     if (k == int64_t(workers.size())) {
@@ -78,10 +83,13 @@ extern "C" void purerl_share_out(int64_t count, const Share& share) {
   }
   for (int64_t k = 0; k < count; k++)
     if (workers[k].state == OFFERED) workers[k].attempt(k);
+  auto done = Clock::now();
   std::exception_ptr error;
   for (int64_t k = 0; k < count; k++) {
     for (int spins = 0; workers[k].state != IDLE;) relax(spins);
     if (workers[k].error) error = std::exchange(workers[k].error, nullptr);
   }
+  auto waited = Clock::now() - done;
+  if (waited > SPIN + (done - began)) alone_until = done + 20 * waited;
   if (error) std::rethrow_exception(error);
 }
