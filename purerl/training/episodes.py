@@ -31,24 +31,18 @@ class Episodes:
         data: Any = rollout
         wrapped = data.reward * data.valid
         own = wrapped if task_reward is None else task_reward * data.valid
-        running = np.array([own, data.valid, wrapped], np.float64).cumsum(1)
-        ticks, slots = ((data.terminated | data.truncated) & data.valid).nonzero()
-        ended = running[:, ticks, slots].T.tolist() if len(slots) else ()
-        for slot, (reward, steps, paid) in zip(slots.tolist(), ended, strict=True):
-            self.recent.append(float(self.open[0, slot]) + reward)
-            self._count("episode/return", self.recent[-1])
-            self._count("episode/length", float(self.open[1, slot]) + steps)
-            if task_reward is not None:
-                self._count("episode/wrapped_return", float(self.open[2, slot]) + paid)
-            self.open[:, slot] = -reward, -steps, -paid
+        running = np.array([own, data.valid, wrapped], np.float64)
+        running = running.cumsum(1) if len(own) > 1 else running
+        ended = (data.terminated | data.truncated) & data.valid
+        if np.count_nonzero(ended):
+            self._end(running, *ended.nonzero(), is_wrapped=task_reward is not None)
         self.open += running[:, -1]
-        if len(slots):
-            self.recent_return = sum(self.recent) / len(self.recent)
-        # Sorted, so that the sums do not depend on which worker reported first.
-        finite = (pair for info in final_infos for pair in info.items() if math.isfinite(pair[1]))
-        for name, value in sorted(finite):
-            self._count(f"info/{name}", value)
-        final_infos.clear()
+        if final_infos:
+            # Sorted, so that the sums do not depend on which worker reported first.
+            finite = (x for info in final_infos for x in info.items() if math.isfinite(x[1]))
+            for name, value in sorted(finite):
+                self._count(f"info/{name}", value)
+            final_infos.clear()
 
     def take_metrics(self) -> dict[str, float]:
         """Means over the episodes that ended since the last call."""
@@ -68,6 +62,17 @@ class Episodes:
             self.open = self.open[[0, 1, 0]]
         self.recent.extend(saved["recent"])
         self.recent_return = saved["recent_return"]
+
+    def _end(self, running: Any, ticks: Any, slots: Any, *, is_wrapped: bool) -> None:
+        totals = running[:, ticks, slots].T.tolist()
+        for slot, (reward, steps, paid) in zip(slots.tolist(), totals, strict=True):
+            self.recent.append(float(self.open[0, slot]) + reward)
+            self._count("episode/return", self.recent[-1])
+            self._count("episode/length", float(self.open[1, slot]) + steps)
+            if is_wrapped:
+                self._count("episode/wrapped_return", float(self.open[2, slot]) + paid)
+            self.open[:, slot] = -reward, -steps, -paid
+        self.recent_return = sum(self.recent) / len(self.recent)
 
     def _count(self, name: str, value: float) -> None:
         self.sums[name] = self.sums.get(name, 0.0) + value

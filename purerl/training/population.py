@@ -95,8 +95,8 @@ class Population:
         while self._each(finish_if_due):
             self._each(Member.before_rollout)
             for team, learner in self.learners.items():
-                if any(member.team == team for member in self.live.values()):
-                    others = [index for index, member in self.live.items() if member.team != team]
+                others = [index for index, member in self.live.items() if member.team != team]
+                if len(others) < len(self.live):
                     with learner.pausing(others):
                         self._iterate(team, learner)
             self._each(lambda member: self.supervisors[member.index].after_iteration())

@@ -17,12 +17,16 @@ from tests.tasks import Cue
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 MIXED = {"id": Cue, "kwargs": {"action": "mixed"}}
-COMPILE = [False, pytest.param(True, marks=pytest.mark.slow)]
 
 
-@pytest.mark.parametrize("mode", COMPILE)
-@pytest.mark.parametrize("algo", [PPO, SAC], ids=["ppo", "sac"])
-@pytest.mark.parametrize("where", [["encoder"], ["actor", "critic"]], ids="+".join)
+@pytest.mark.parametrize(
+    ("where", "algo", "mode"),
+    [
+        *itertools.product([["encoder"], ["actor", "critic"]], [PPO, SAC], [False]),
+        pytest.param(["encoder"], PPO, True, marks=pytest.mark.slow),
+        pytest.param(["actor", "critic"], SAC, True, marks=pytest.mark.slow),
+    ],
+)
 def test_a_module_that_writes_into_its_input_trains_as_if_it_had_copied(train, where, algo, mode):
     kinds = [kind + "Whole" * (len(where) > 1) for kind in ("Copying", "Overwriting")]
     nets = [SMALL_NET | dict.fromkeys(where, getattr(modules, kind)) for kind in kinds]

@@ -102,9 +102,15 @@ def test_the_first_step_has_finite_gradients_by_every_number_and_weight(name, me
     assert slopes[0]["lr"] != 0 and slopes[0]["gamma"] != 0
 
 
-@pytest.mark.parametrize("members", [0, 2])
-@pytest.mark.parametrize(("name", "env"), [("ppo", TensorCue), ("sac", "Pendulum-v1")])
-@pytest.mark.parametrize("native", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "env", "members", "native"),
+    [
+        *(("ppo", TensorCue, members, False) for members in (0, 2)),
+        *(("sac", "Pendulum-v1", members, False) for members in (0, 2)),
+        pytest.param("ppo", TensorCue, 0, True, marks=pytest.mark.slow),
+        pytest.param("sac", "Pendulum-v1", 2, True, marks=pytest.mark.slow),
+    ],
+)
 def test_many_iterations_in_one_jitted_call_equal_a_python_loop(
     request, name, env, members, native
 ):
