@@ -64,7 +64,7 @@ def our_figure(name, overrides):
 
 
 def compare(python, name, options):
-    """Print a workload's rows, and return how many times faster than the fastest peer purerl is."""
+    """Print a workload's rows, and return purerl's ratio to the fastest peer, and that peer."""
     whole = name[0] in WHOLE_COMMAND
     peers = [peer for peer in WORKLOADS[name][1] if options.only is None or peer in options.only]
     rows = {name: contextlib.nullcontext}
@@ -97,7 +97,8 @@ def compare(python, name, options):
         report(name, list(rows)[1:])
     elif not peers:
         print(f"| {name} | {shown(name)} | | | |", flush=True)
-    return ratios[0] if ratios else float("nan")
+    fastest = (min if whole else max)(peers, key=lambda peer: median(figures[peer]), default="")
+    return ratios[0] if ratios else float("nan"), fastest
 
 
 def cold_start():
@@ -106,14 +107,14 @@ def cold_start():
 
 
 def chart(ratios, path):
+    """ratios: for each workload, how many times faster purerl is than which peer."""
     from matplotlib.figure import Figure
 
-    axes = Figure(figsize=(7, 3.4), layout="constrained").add_subplot()
-    axes.bar_label(
-        axes.barh([LABELS[name] for name in ratios], list(ratios.values()), color="#2a6f97"),
-        fmt="%.1fx",
-        padding=3,
-    )
+    axes = Figure(figsize=(8, 4.6), layout="constrained").add_subplot()
+    lengths = [ratio for ratio, _ in ratios.values()]
+    bars = axes.barh([LABELS[name] for name in ratios], lengths, color="#2a6f97")
+    axes.bar_label(bars, [f"{ratio:.1f}x {peer}" for ratio, peer in ratios.values()], padding=3)
+    axes.set_xmargin(0.25)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.set_xlabel("Speed as a multiple of the fastest peer's")
