@@ -249,7 +249,7 @@ def test_a_cache_that_cannot_be_written_gives_way_to_a_temporary_one(tmp_path, m
     ("compiler", "reason"),
     [
         ("no-such-compiler", "no C++ compiler"),
-        pytest.param("false", "compiling failed", marks=pytest.mark.slow),
+        pytest.param("false", "compiling failed", marks=[pytest.mark.slow, pytest.mark.thorough]),
     ],
 )
 def test_without_a_working_compiler_one_line_and_then_eager(tmp_path, compiler, reason):
@@ -298,6 +298,7 @@ def test_a_missing_private_name_moves_down_the_chain(tmp_path, missing, compiler
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_plain_torch_compile_equals_eager_and_resumes_exactly(tmp_path, train):
     members, settings = CASES["sac-default-widths"]
     results = [

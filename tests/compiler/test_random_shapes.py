@@ -106,10 +106,14 @@ CASES = [
     ("ppo", "shards", 2, False, "memory"),
     ("sac", "usual", 2, False, "image"),
 ]
+THOROUGH = {4, 5, 8, 9, 10}
+"""The other cases still take each algorithm and each path."""
 
 
 @pytest.mark.parametrize(
-    ("name", "path", "threads", "population", "kind"), CASES, indirect=["path"]
+    ("name", "path", "threads", "population", "kind"),
+    [pytest.param(*x, marks=[pytest.mark.thorough] * (k in THOROUGH)) for k, x in enumerate(CASES)],
+    indirect=["path"],
 )
 def test_random_shapes(name, path, threads, population, kind):
     rng = np.random.default_rng(CASES.index((name, path, threads, population, kind)))

@@ -274,6 +274,7 @@ def test_an_update_passes_through_plain_torch_compile(name):
     state, rollout = trainer.collect(trainer.init(0), noise["act"])
     state, first = trainer.remember(state, rollout)[0], tree_index(noise["learn"], 0)
     batch = trainer.batch(state, rollout, trainer.prepare(state, rollout), first["batch"])
+    torch.compiler.reset()  # Else the other case's shapes would make these dynamic.
     compiled = torch.compile(trainer.update, fullgraph=True, backend="aot_eager")
     arguments = state, batch, first["update"]
     assert_trees_close(compiled(*arguments), trainer.update(*arguments))
@@ -284,6 +285,7 @@ class Mine(purerl.A2C):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_bench_times_each_kernel_of_a_users_algorithm(capsys):
     settings = ["algo=tests.trainer.test_trainer:Mine", "net.hidden=[]", "env.backend=gymnasium"]
     main(["bench", *settings, "--json"])

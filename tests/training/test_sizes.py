@@ -66,6 +66,7 @@ PEAKS = {
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak as Linux tells it")
 @pytest.mark.parametrize("case", PEAKS)
 def test_the_estimate_is_near_the_peak(case):
