@@ -79,7 +79,7 @@ def jit(function: Callable[..., Any], compile: Mode = "auto") -> Callable[..., A
             arguments,
             lambda node: isinstance(node, dict) and bool(orders.extend(node)),  # type: ignore[func-returns-value]
         )
-        if len(tensors := [leaf for leaf in leaves if isinstance(leaf, Tensor)]) < len(leaves):
+        if len(tensors := tensors_of(leaves)) < len(leaves):
             place = tensors[0].device if tensors else None
             leaves = [_from_array(leaf, place) for leaf in leaves]
             tensors = tensors_of(leaves)

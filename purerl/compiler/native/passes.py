@@ -32,7 +32,7 @@ def _before_unshared_reshaping(node: Any) -> Any:
 def _skip_unused_columns(graph: Graph) -> None:
     """An actor needs a critic's gradient at the action, and not at the observation beside it.
 
-    2% of SAC on Ant, and more with a larger observation.
+    2% of SAC on Ant.
     """
     for node in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
         whole: Any = node.args[0]
